@@ -1,5 +1,6 @@
 """One model on one data set, from the experiment to labelled rows: what to make, and making it."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -42,6 +43,8 @@ class Data:
     @staticmethod
     def read(experiment: Experiment, config: DataConfig, task: str, store: Store) -> "Data":
         examples = read_examples(config, task, store.downloads)
+        if config.path and len(examples) == config.limit:
+            say(f"Taking the first {config.limit:,} examples of {config.path}; data.limit=null takes all")
         folder = config.path is not None and locate(config.path).is_folder()
         bare_photos = folder and all(example.objects is None for example in examples)
         labeller = Labeller.for_examples(experiment.labels, task, examples, bare_photos)
@@ -56,6 +59,10 @@ class Entrant:
     setup: Setup
     search: Search
 
+    @functools.cached_property
+    def corners(self) -> list[Detector]:
+        return corners(self.kind, self.setup, self.search)
+
 
 class Collection:
     """Making one checks all that can be checked, and loads no weights."""
@@ -66,7 +73,7 @@ class Collection:
         self.subject = subject = Subject.of(store, model, shape, prompting, data.inputs, cluster.resources.batch_size)
         self.entrants, groups, passes = wishes(experiment, cluster, model, shape, data.labeller)
         self.taps = {group: subject.taps(store, group) for group in groups}
-        self.nli = nli = nli_of(d for e in self.entrants for d in corners(e.kind, e.setup, e.search))
+        self.nli = nli = nli_of(d for e in self.entrants for d in e.corners)
         judge = {"nli": model_name(ModelConfig(nli.name)), "nli_revision": nli.revision} if nli else {}
         self.passes = {
             name: subject.derived(store, name, asks=name, **judge if name in columns.NLI_PASSES else {})
@@ -230,7 +237,7 @@ def wishes(
     for group in groups:
         columns.check_group(group, shape)
     entrants = _entrants(experiment, setup, bool(cluster.gpus_per_worker))
-    needs = {column for e in entrants for detector in corners(e.kind, e.setup, e.search) for column in detector.needs()}
+    needs = {column for entrant in entrants for detector in entrant.corners for column in detector.needs()}
     groups |= {group for group in map(columns.group_of, needs) if group}
     for group in groups:
         columns.check_group(group, shape)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from halu.cluster.resources import Cluster
-from halu.cluster.spaces import corners
+from halu.cluster.spaces import deepest
 from halu.collection import (
     Collection,
     Data,
@@ -72,7 +72,7 @@ def _stages(
         *(row(name, TEXT_BYTES + PASS_VECTORS.get(name, 0) * 4 * shape.hidden, running) for name in passes),
     ]
     for entrant in entrants:
-        depth = max(getattr(d, "depth", 0) for d in corners(entrant.kind, entrant.setup, entrant.search))
+        depth = deepest(entrant.kind, entrant.setup, entrant.search)
         memory = depth and shape.weight_bytes(model.dtype, depth) + SMALL_BATCH * shape.cache_bytes(
             model.dtype, tokens, depth
         )

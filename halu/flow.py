@@ -66,10 +66,11 @@ def run_experiment(experiment: Experiment, store: Store, collect_only: bool = Fa
 
 
 def _sweep(run: Run, cluster: Cluster, collection: Collection, budget: int | None) -> list[Sweep]:
-    study_of(collection, budget)
-    collection.ask_more()
-    # Again, since a pass may have found more bad examples.
     study = study_of(collection, budget)
+    if collection.passes:
+        # They come after the split's checks, which are cheap, and may find more bad examples.
+        collection.ask_more()
+        study = study_of(collection, budget)
     sweeps = [
         Sweep.of(cluster.store, e.kind, replace(e.setup, budgeted=budget is not None), e.search, study)
         for e in collection.entrants

@@ -70,6 +70,11 @@ def corners(kind: type[Detector], setup: Setup, search: Search) -> list[Detector
     return detectors
 
 
+def deepest(kind: type[Detector], setup: Setup, search: Search) -> int:
+    """The most decoder layers that a trial runs: none, for a detector that reads stored columns."""
+    return max(getattr(detector, "depth", 0) for detector in corners(kind, setup, search))
+
+
 def _resolve(where: str, value: Any, setup: Setup) -> Any:
     if value == "collected":
         return list(setup.layers)

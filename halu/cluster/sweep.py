@@ -1,5 +1,6 @@
 """One detector's sweep as it lies in the store: its trials, and its finalist."""
 
+import functools
 import inspect
 import time
 import uuid
@@ -10,8 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-import halu
-from halu.cluster.spaces import Search, corners
+from halu.cluster.spaces import Search, deepest
 from halu.detectors.base import Collapsed, Detector, Settings, Setup
 from halu.detectors.registry import is_built_in
 from halu.detectors.saved import Saved
@@ -50,7 +50,7 @@ class Sweep:
 
     @staticmethod
     def of(store: Store, kind: type[Detector], setup: Setup, search: Search, study: Study) -> "Sweep":
-        code = halu.__version__ if is_built_in(kind) else Path(inspect.getfile(kind)).read_text()
+        code = kind.changed_in if is_built_in(kind) else Path(inspect.getfile(kind)).read_text()
         facts = {"layers": setup.layers, "seed": setup.seed, "budgeted": setup.budgeted}
         spec = {"basis": study.basis, "code": code, "search": asdict(search), **facts}
         return Sweep(kind, setup, search, study, SweepFolder(store.sweeps / named(f"{kind.name}-{setup.when}", spec)))
@@ -63,10 +63,9 @@ class Sweep:
     def through_model(self) -> bool:
         return hasattr(self.kind, "depth")
 
-    @property
+    @functools.cached_property
     def depth(self) -> int:
-        """The most layers that a trial runs."""
-        return max(detector.depth for detector in corners(self.kind, self.setup, self.search))  # type: ignore[attr-defined]
+        return deepest(self.kind, self.setup, self.search)
 
     @property
     def has_choices(self) -> bool:

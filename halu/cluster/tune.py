@@ -29,12 +29,12 @@ def run_sweeps(cluster: Cluster, sweeps: Sequence[Sweep]) -> Iterator[None]:
         if not is_built_in(sweep.kind):
             connect().cloudpickle.register_pickle_by_value(sys.modules[sweep.kind.__module__])
     if light := [sweep for sweep in todo if not sweep.through_model]:
-        _tune(cluster, [sweep for sweep in light if sweep.has_choices], None)
+        run_trials(cluster, [sweep for sweep in light if sweep.has_choices], None)
         _fit_finalists(cluster, light)
     yield
     for sweep in (sweep for sweep in todo if sweep.through_model):
         if sweep.has_choices:
-            _tune(cluster, [sweep], plan_training(cluster, sweep, sweep.depth))
+            run_trials(cluster, [sweep], plan_training(cluster, sweep, sweep.depth))
         settings = sweep.best_settings()
         plan = plan_training(cluster, sweep, sweep.make(settings).depth)
         say(f"{sweep.title}: final fit on Ray Train, {plan}")
@@ -53,7 +53,8 @@ def _fit_finalists(cluster: Cluster, sweeps: Sequence[Sweep]) -> None:
             progress.update(len(ray.get(done)))
 
 
-def _tune(cluster: Cluster, sweeps: Sequence[Sweep], plan: TrainingPlan | None) -> None:
+def run_trials(cluster: Cluster, sweeps: Sequence[Sweep], plan: TrainingPlan | None) -> None:
+    """The trials that the store lacks. `plan` is for a sweep that trains through the model."""
     if not sweeps:
         return
     connect()

@@ -55,6 +55,8 @@ class Detector(ABC):
     sides: ClassVar[tuple[When, ...]] = ("after",)
     has_grid_table: ClassVar[bool] = False
     """Whether `halu results --grid` describes its fixed grid on the test rows."""
+    changed_in: ClassVar[str] = "0.1.0"
+    """The release in which a built-in detector's fit last changed. Stored sweeps from before it are redone."""
 
     @classmethod
     def refusal(cls, setup: Setup) -> str | None:
@@ -74,6 +76,11 @@ class Detector(ABC):
     @property
     def settings(self) -> Settings:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("setup", "weights")}
+
+    @property
+    def reads_tokens(self) -> int | None:
+        """How many of an output's tokens decide its score, if not all."""
+        return None
 
     @abstractmethod
     def needs(self) -> list[str]:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
-from halu.detectors.base import Detector, Settings, Setup
-from halu.detectors.linear import Linear
+from halu.detectors.linear import OnOutputState
 from halu.detectors.ridge import fit_ridge, predict_ridge
 from halu.evaluation.metrics import auroc
 from halu.store.rows import Rows
@@ -24,23 +23,12 @@ def memberships(x_ND: np.ndarray) -> np.ndarray:
 
 
 @dataclass
-class HaloScope(Detector):
+class HaloScope(OnOutputState):
     """Labels choose the rank, the side and the threshold. The classifier never sees one."""
 
     tap: str = "output_last"
-    layer: int | None = None
 
     name = "haloscope"
-
-    def __post_init__(self) -> None:
-        self.layer = self.setup.shape.middle if self.layer is None else self.layer
-
-    @classmethod
-    def grid(cls, setup: Setup) -> list[Settings]:
-        return Linear.grid(setup)
-
-    def needs(self) -> list[str]:
-        return [f"{self.tap}_{self.layer}"]
 
     def fit(self, train: Rows, validation: Rows) -> np.ndarray:
         x_ND, merit = train.matrix(*self.needs()), functools.partial(auroc, train.labels)

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halu.detectors.base import CrossValidated, Settings, Setup
+from halu.detectors.base import CrossValidated, Detector, Settings, Setup
 from halu.detectors.ridge import fit_ridge, predict_ridge
 from halu.store.rows import Rows
 
 
 @dataclass
-class Linear(CrossValidated):
+class OnOutputState(Detector):
+    """A detector of one of the output's states. Validation chooses which."""
+
     tap: str = "output_mean"
     layer: int | None = None
-
-    name = "linear"
 
     def __post_init__(self) -> None:
         self.layer = self.setup.shape.middle if self.layer is None else self.layer
@@ -25,6 +25,10 @@ class Linear(CrossValidated):
 
     def needs(self) -> list[str]:
         return [f"{self.tap}_{self.layer}"]
+
+
+class Linear(OnOutputState, CrossValidated):
+    name = "linear"
 
     def fit_all(self, rows: Rows) -> np.ndarray:
         self.weights, held_N1 = fit_ridge(rows.matrix(*self.needs()), rows.labels[:, None], rows["group"])

@@ -111,8 +111,8 @@ def caption_run(checkpoint, photos, tmp_path_factory):
         "max_new_tokens": 12,
         "taps": {"layers": [2, 4]},
         "split": {"calibration": 0.2},
-        "detectors": ["halp", "linear", "objects", "fusion"],
-        "sweep": {"halp": {"trials": 3, "settings": {"epochs": 3}}},
+        "detectors": ["halp", "linear", "objects", "fusion", "opening"],
+        "sweep": {"halp": {"trials": 3, "settings": {"epochs": 3}}, "opening": {"settings": {"tokens": 5}}},
         "resources": {"max_workers": 1},
     }
     store = tmp_path_factory.mktemp("store")

@@ -1,8 +1,10 @@
 """Our default: a kernel ridge for each tap over its layers, stacked out of fold with the cheap signals."""
 
+from typing import ClassVar
+
 import numpy as np
 
-from halu.detectors.base import CrossValidated, Detector, part, under
+from halu.detectors.base import CrossValidated, Detector, When, part, under
 from halu.detectors.objects import Objects
 from halu.detectors.ridge import fit_ridge, predict_ridge
 from halu.detectors.signals import Entropy, LeastProbability, Perplexity
@@ -16,13 +18,12 @@ MOST_LAYERS = 4
 
 class Fusion(CrossValidated):
     name = "fusion"
-    sides = ("before", "after")
+    sides: ClassVar[tuple[When, ...]] = ("before", "after")
 
     def needs(self) -> list[str]:
         columns = [column for view in self._views().values() for column in view]
-        return list(
-            dict.fromkeys([*columns, "first_token", *(c for member in self._members() for c in member.needs())])
-        )
+        of_members = [column for member in self._members().values() for column in member.needs()]
+        return list(dict.fromkeys([*columns, "first_token", *of_members]))
 
     def fit_all(self, rows: Rows) -> np.ndarray:
         labels_N, groups, signals = rows.labels, rows["group"], []
@@ -31,9 +32,9 @@ class Fusion(CrossValidated):
             ridge, held_N1 = fit_ridge(rows.matrix(*columns), labels_N[:, None], groups, radial=True)
             self.weights |= under(name, ridge)
             signals.append(held_N1[:, 0])
-        for member in self._members():
+        for name, member in self._members().items():
             signals.append(member.fit_all(rows) if isinstance(member, CrossValidated) else member.score(rows))
-            self.weights |= under(member.name, member.weights)
+            self.weights |= under(name, member.weights)
         stack, held_N = fit_stack(self._side_by_side(rows, signals), labels_N, groups, PENALTY, signed=True)
         self.weights |= under("stack", stack)
         return held_N
@@ -41,11 +42,11 @@ class Fusion(CrossValidated):
     def score(self, rows: Rows) -> np.ndarray:
         views = self._views().items()
         signals = [predict_ridge(part(name, self.weights), rows.matrix(*columns))[:, 0] for name, columns in views]
-        signals += [member.score(rows) for member in self._members()]
+        signals += [member.score(rows) for member in self._members().values()]
         return predict_stack(part("stack", self.weights), self._side_by_side(rows, signals))
 
     def details(self, rows: Rows) -> list | None:
-        return next(filter(None, (member.details(rows) for member in self._members())), None)
+        return next(filter(None, (member.details(rows) for member in self._members().values())), None)
 
     @staticmethod
     def _side_by_side(rows: Rows, signals: list[np.ndarray]) -> np.ndarray:
@@ -59,7 +60,7 @@ class Fusion(CrossValidated):
         views = {tap: [f"{tap}_{layer}" for layer in layers] for tap in taps if has_tap(setup.shape, tap)}
         return views | ({"vision": ["vision"]} if setup.shape.sees_images else {})
 
-    def _members(self) -> list[Detector]:
+    def _members(self) -> dict[str, Detector]:
         kinds: list[type[Detector]] = [Perplexity, LeastProbability, Entropy] if self.setup.when == "after" else []
         kinds += [] if Objects.refusal(self.setup) else [Objects]
-        return [kind(self.setup, part(kind.name, self.weights)) for kind in kinds]
+        return {kind.name: kind(self.setup, part(kind.name, self.weights)) for kind in kinds}

@@ -65,14 +65,15 @@ class Objects(CrossValidated):
         self.weights |= {"presence": present_NC.mean(0), "candidates": mentioned_NC.max(0)}
 
         found = self._candidates(rows)
+        if not len(found.row_U):
+            return _any_of(found, np.zeros(0), len(rows))
         invented_U, groups_U = invented_NC[found.row_U, found.category_U], list(groups[found.row_U])
         own_U = None
         if found.states_UD is not None:
             states, own_U1 = fit_ridge(found.states_UD, invented_U[:, None], groups_U, radial=True)
             self.weights, own_U = self.weights | under("mention", states), own_U1[:, 0]
-        stack, held_U = fit_stack(
-            self._features(rows, found, seen_NK, own_U, invented_U), invented_U, groups_U, PENALTY
-        )
+        features_UF = self._features(rows, found, seen_NK, own_U, (invented_U, cases_NC[found.row_U, found.category_U]))
+        stack, held_U = fit_stack(features_UF, invented_U, groups_U, PENALTY)
         self.weights |= under("stack", stack)
         return _any_of(found, held_U, len(rows))
 
@@ -93,24 +94,19 @@ class Objects(CrossValidated):
 
     def _log_odds(self, rows: Rows) -> tuple[Candidates, np.ndarray]:
         found = self._candidates(rows)
-        if not len(found.row_U):
-            return found, np.zeros(0)
+        if not len(found.row_U) or not part("stack", self.weights):
+            return found, np.zeros(len(found.row_U))
         seen_NK = predict_ridge(part("image", self.weights), rows.matrix(*self._image))
         own_U = None if found.states_UD is None else predict_ridge(part("mention", self.weights), found.states_UD)[:, 0]
         return found, predict_stack(part("stack", self.weights), self._features(rows, found, seen_NK, own_U))
 
     def _features(
-        self,
-        rows: Rows,
-        found: Candidates,
-        seen_NK: np.ndarray,
-        own_U: np.ndarray | None,
-        invented_U: Any = None,
+        self, rows: Rows, found: Candidates, seen_NK: np.ndarray, own_U: np.ndarray | None, counted: Any = (0, 0)
     ) -> np.ndarray:
-        """With `invented_U`, these are training rows, and each one's own case is left out of its category's rate."""
+        """`counted` is what each training candidate added to its category's counts, which its rate leaves out."""
         invented_C, cases_C = self.weights["invented"], self.weights["cases"]
         overall = (invented_C.sum() + 1) / (cases_C.sum() + 2)
-        own, case = (0, 0) if invented_U is None else (invented_U, 1)
+        own, case = counted
         category_U = found.category_U
         rate_U = (invented_C[category_U] - own + PRIOR_CASES * overall) / (cases_C[category_U] - case + PRIOR_CASES)
         present_U, *others = seen_NK.reshape(len(rows), -1, len(cases_C))[found.row_U, :, category_U].T
@@ -187,7 +183,7 @@ class Objects(CrossValidated):
 
     @property
     def _tokens(self) -> str:
-        return f"output_tokens_{max(1, 3 * self._last // 4)}"
+        return f"output_tokens_{self.setup.shape.upper}"
 
     @property
     def _image(self) -> list[str]:

@@ -20,6 +20,7 @@ DETECTORS = {
     "linear": "linear:Linear",
     "objects": "objects:Objects",
     "fusion": "fusion:Fusion",
+    "opening": "opening:Opening",
     "ssp": "ssp:Ssp",
     "tsv": "tsv:Tsv",
     "haloscope": "haloscope:HaloScope",

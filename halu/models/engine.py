@@ -19,7 +19,7 @@ from halu.models.columns import depth_of
 from halu.models.config import Prompting
 from halu.models.decode import Job, decode
 from halu.models.model import Model, Prompt
-from halu.models.prefill import Prefix, embed, extend, prefill_all, within
+from halu.models.prefill import Prefix, append, embed, extend, prefill_all, within
 from halu.models.slots import OwnCaches, Slots
 from halu.models.taps import Trace, after_taps, before_taps, entropy, output_layers, to_numpy
 
@@ -27,6 +27,9 @@ Row = dict[str, Any]
 """An `id`, and either an `error` or the columns that were asked for."""
 
 ENCODING_THREADS = 4
+DRAFTS_AT_ONCE = 32
+# The activations of more than a photo or two are too large for malloc to reuse, and page faults then take a fifth.
+CPU_PHOTO_TOKENS = 192
 # Of free memory, for the decoding cache. A host has other workers, and kills one that takes too much.
 GPU_SHARE, HOST_SHARE = 0.6, 0.2
 
@@ -99,16 +102,42 @@ class Engine:
     def prefill(
         self, prompts: Iterable[Prompt], groups: Collection[str] = (), depth: int | None = None
     ) -> Iterator[Prefix]:
-        return prefill_all(self.model, prompts, self.prefill_tokens, groups, depth)
+        photos_on_cpu = self.model.family.sees_images and not self.on_gpu
+        tokens = min(self.prefill_tokens, CPU_PHOTO_TOKENS) if photos_on_cpu else self.prefill_tokens
+        return prefill_all(self.model, prompts, tokens, groups, depth)
 
     def continue_from(
         self, prefixes: Iterable[Prefix], groups: Collection[str], requests: Sequence[Request]
     ) -> Iterator[Row]:
         """Generate after the prefixes of some of these requests, which were filled for these groups."""
-        limits = {request.id: request.limit or self.prompting.max_new_tokens for request in requests}
+        most = self.prompting.max_new_tokens
+        limits = {request.id: min(request.limit or most, most) for request in requests}
         jobs = (Job(self._tag(prefix, groups), prefix, limits[prefix.id]) for prefix in prefixes)
         for tag, trace in self.decode(jobs, len(requests), *output_layers(self.model, groups)):
             yield self._row(tag, trace, groups)
+
+    def drafts(
+        self, prompts: Iterable[Prompt], groups: Collection[str], requests: Sequence[Request]
+    ) -> Iterator[list[tuple[Prefix, Row]]]:
+        """Generated rows, a few at a time, each with its prompt's prefix, from which it can be decoded again."""
+        waiting = self.prefill(prompts, groups)
+        while prefixes := {p.id: p for p in itertools.islice(waiting, min(DRAFTS_AT_ONCE, self.batch_size))}:
+            yield [(prefixes[row["id"]], row) for row in self.continue_from(prefixes.values(), groups, requests)]
+
+    def go_on(
+        self, prefixes: Sequence[Prefix], starts: Sequence[list[int]], barred: Sequence[Collection[int]] = ()
+    ) -> list[list[int]]:
+        """The outputs that begin with these tokens, and after them use none that is barred."""
+        limit = self.prompting.max_new_tokens
+        jobs = [
+            Job(at, p, limit, forced=starts[at], barred=barred[at] if barred else ()) for at, p in enumerate(prefixes)
+        ]
+        if self.model.batchable and (begun := [job for job in jobs if job.forced]):
+            longer = append(self.model, [job.prefix for job in begun], [job.forced for job in begun])
+            for job, prefix in zip(begun, longer, strict=True):
+                job.prefix, job.limit, job.forced = prefix, limit - len(job.forced), ()
+        traces = dict(self.decode(jobs, len(jobs)))
+        return [start[: limit - job.limit] + traces[job.tag].ids for start, job in zip(starts, jobs, strict=True)]
 
     def force(self, prefixes: list[Prefix], ids: list[list[int]], groups: Collection[str]) -> list[Row]:
         """The rows that `continue_from` would give, had it chosen these tokens."""

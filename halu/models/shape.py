@@ -33,6 +33,10 @@ class Shape:
     def middle(self) -> int:
         return max(1, self.n_layers // 2)
 
+    @property
+    def upper(self) -> int:
+        return max(1, 3 * self.n_layers // 4)
+
     def flops(self, tokens: float, depth: int | None = None) -> float:
         """Of the decoder's matrix products for this many tokens."""
         return 2 * self.layer_parameters * (self.n_layers if depth is None else depth) * tokens

@@ -1,7 +1,7 @@
 """A deployed detector, which `halu.load` returns. It needs neither Ray nor the store."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
@@ -10,12 +10,11 @@ from halu.detectors.consistency import nli_of
 from halu.detectors.saved import Saved
 from halu.errors import BadExample, HaluError
 from halu.models import columns
-from halu.models.engine import Engine, Request, Row, checked_row
-from halu.models.model import Model, Prompt, load_model
+from halu.models.engine import Engine, Request, Row
+from halu.models.model import Model, load_model
 from halu.models.passes import run_passes
-from halu.models.prefill import Prefix
-from halu.models.taps import before_taps
 from halu.serving import identity
+from halu.serving.gates import gate_openings, gate_prompts
 from halu.serving.inputs import Input, entries, request_for
 from halu.serving.rewrite import MENTION_THRESHOLD, rewrite
 from halu.store.rows import HeldColumns, Rows
@@ -64,18 +63,17 @@ class Guard:
             raise HaluError("rewriting needs a detector that names risky mentions, such as objects (after)")
 
         def guarded(requests: list[Request]) -> list[Row]:
-            requests = [replace(request, output=None) for request in requests]
+            requests, abstain = [replace(request, output=None) for request in requests], on_risk == "abstain"
+            job = (self.engine(), requests, self.groups, self._judge)
             if on_risk == "rewrite":
-                return rewrite(
-                    self.engine(),
-                    requests,
-                    self.groups,
-                    self._judge,
-                    mention_threshold,
-                    self.setup.vocabulary,
-                )
-            rows = self._score(requests) if self.setup.when == "after" else self._gate(requests, on_risk == "abstain")
-            return [row | {"output": None} if on_risk == "abstain" and row.get("flagged") else row for row in rows]
+                return rewrite(*job, mention_threshold, self.setup.vocabulary)
+            if self.setup.when == "before":
+                rows = gate_prompts(*job, abstain)
+            elif tokens := self.detector.reads_tokens:
+                rows = gate_openings(*job, abstain, tokens)
+            else:
+                rows = self._score(requests)
+            return [row | {"output": None} if abstain and row.get("flagged") else row for row in rows]
 
         return self._each(inputs, guarded)
 
@@ -120,30 +118,13 @@ class Guard:
         engine, by_id = self.engine(self.scoring_depth), {request.id: request for request in requests}
         if self.setup.when == "before":
             return self._judge(engine.look([replace(r, output=None) for r in requests], self.groups))
+        requests = [replace(request, limit=self.detector.reads_tokens) for request in requests]
         rows = {row["id"]: asdict(by_id[row["id"]]) | row for row in engine.answer(requests, self.groups)}
         answered = [replace(by_id[id], token_ids=row["token_ids"]) for id, row in rows.items() if "error" not in row]
         for _, more in run_passes(engine, answered, self.passes, nli_of([self.detector])):
             for row in more:
                 rows[row["id"]] |= row
         return self._judge(list(rows.values()))
-
-    def _gate(self, requests: list[Request], abstain: bool) -> list[Row]:
-        """Score from the prefill, and let what passes go on from the same cache."""
-        engine, verdicts = self.engine(), {}
-
-        def passes(prefix: Prefix) -> bool:
-            [verdict] = self._judge([checked_row(prefix.id, before_taps(prefix.states, prefix.logits_V, self.groups))])
-            verdicts[prefix.id] = verdict
-            return "error" not in verdict and not (abstain and verdict["flagged"])
-
-        def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
-            passed = set()
-            for row in engine.continue_from(filter(passes, engine.prefill(prompts, self.groups)), (), requests):
-                passed.add(row["id"])
-                yield row if "error" in row else verdicts[row["id"]] | {"output": row["text"]}
-            yield from (verdict for id, verdict in verdicts.items() if id not in passed)
-
-        return engine.run(requests, work)
 
     def _judge(self, rows: Sequence[Row]) -> list[Row]:
         good = [row for row in rows if "error" not in row]

@@ -1,23 +1,19 @@
 """Decoding again from just before a risky mention, with that object barred."""
 
-import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from halu.detectors.mentions import mention_tokens
 from halu.labels.vocabulary import Mention, Vocabulary
-from halu.models.decode import Job
 from halu.models.engine import Engine, Request, Row
 from halu.models.model import Model, Prompt
-from halu.models.prefill import Prefix, append
+from halu.models.prefill import Prefix
+from halu.serving.gates import Judge
 
-MENTION_THRESHOLD = 0.4
+MENTION_THRESHOLD = 0.3
 ROUNDS = 3
-ROWS_AT_ONCE = 32
-
-Judge = Callable[[Sequence[Row]], list[Row]]
 
 
 @dataclass
@@ -43,16 +39,15 @@ def rewrite(
     """A caption that is still risky after `ROUNDS` tries ends with its last safe sentence."""
 
     def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
-        waiting = engine.prefill(prompts, groups)
-        while prefixes := {p.id: p for p in itertools.islice(waiting, min(ROWS_AT_ONCE, engine.batch_size))}:
-            rows = list(engine.continue_from(prefixes.values(), groups, requests))
-            drafts = [_Draft(prefixes[row["id"]], row, verdict) for row, verdict in zip(rows, judge(rows), strict=True)]
+        for firsts in engine.drafts(prompts, groups, requests):
+            verdicts = judge([row for _, row in firsts])
+            drafts = [_Draft(*first, verdict) for first, verdict in zip(firsts, verdicts, strict=True)]
             for tries_left in reversed(range(ROUNDS + 1)):
                 if not (risky := [draft for draft in drafts if draft.risky(threshold)]):
                     break
                 starts = [_cut(engine.model, draft, threshold, vocabulary, not tries_left) for draft in risky]
-                outputs = _decode_on(engine, risky, starts) if tries_left else starts
-                rows = engine.force([draft.prefix for draft in risky], outputs, groups)
+                prefixes, barred = [draft.prefix for draft in risky], [draft.barred_ids for draft in risky]
+                rows = engine.force(prefixes, engine.go_on(prefixes, starts, barred) if tries_left else starts, groups)
                 for draft, row, verdict in zip(risky, rows, judge(rows), strict=True):
                     draft.row, draft.verdict = row, verdict
             yield from (draft.verdict | {"barred": draft.barred} for draft in drafts)
@@ -75,15 +70,3 @@ def _cut(model: Model, draft: _Draft, threshold: float, vocabulary: Vocabulary, 
         return ids[:at]
     stops = [stop.end() for stop in re.finditer(r"[.!?](?=\s)", draft.row["text"][: mention.start])]
     return [id for id, end in zip(ids, ends, strict=True) if stops and end <= stops[-1]]
-
-
-def _decode_on(engine: Engine, drafts: Sequence[_Draft], starts: Sequence[list[int]]) -> list[list[int]]:
-    begun = [at for at, start in enumerate(starts) if start]
-    prefixes = [draft.prefix for draft in drafts]
-    longer = append(engine.model, [prefixes[at] for at in begun], [starts[at] for at in begun]) if begun else []
-    for at, prefix in zip(begun, longer, strict=True):
-        prefixes[at] = prefix
-    limit = engine.prompting.max_new_tokens
-    jobs = [Job(at, prefixes[at], limit - len(starts[at]), barred=draft.barred_ids) for at, draft in enumerate(drafts)]
-    traces = dict(engine.decode(jobs, len(jobs)))
-    return [start + traces[at].ids for at, start in enumerate(starts)]

@@ -23,7 +23,7 @@ from tests import tiny
 from tests.studies import setup_for
 
 ENTRANTS = [(name, when) for name in registry.DETECTORS for when in registry.find(name).sides]
-LEARNERS = [e for e in ENTRANTS if e[0] in ("halp", "linear", "objects", "fusion", "ssp", "tsv", "harp", "egh")]
+LEARNERS = [e for e in ENTRANTS if e[0] in "halp linear objects fusion opening ssp tsv harp egh".split()]
 TRAIN, VALIDATION, TEST = range(48), range(48, 80), range(80, 160)
 
 
@@ -53,7 +53,7 @@ class World:
 
     def make(self, name, when):
         kind = registry.find(name)
-        quick = {"nli_model": self.nli_folder, "epochs": {"ssp": 4, "tsv": 4, "ccs": 100}.get(name, 10)}
+        quick = {"tokens": 4, "nli_model": self.nli_folder, "epochs": {"ssp": 4, "tsv": 4, "ccs": 100}.get(name, 10)}
         known = {field.name for field in fields(kind)}
         detector = kind(replace(self.setup, when=when), **{k: v for k, v in quick.items() if k in known})
         detector.bench = self.bench
@@ -104,6 +104,14 @@ def test_shuffled_labels_give_chance(world, entrant):
     rows = [row | {key: world.rows[at][key] for key in labels} for row, at in zip(world.rows, order, strict=True)]
     detector, test = world.fitted(entrant, rows)
     assert auroc(test.labels, detector.score(test.blind())) == pytest.approx(0.5, abs=0.17)
+
+
+@pytest.mark.parametrize("mentioning", [0, 1, 2])
+def test_openings_that_name_next_to_no_object_still_fit(world, mentioning):
+    texts = ["dog dog"] * mentioning + ["........"] * (len(TRAIN) + len(VALIDATION) - mentioning)
+    rows = [row | {"text": text} for row, text in zip(world.rows, texts, strict=False)] + world.rows[len(texts) :]
+    detector, test = world.fitted(("opening", "after"), rows)
+    assert np.isfinite(detector.score(test.blind())).all()
 
 
 def test_rows_for_scoring_hide_their_labels(world):

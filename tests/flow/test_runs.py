@@ -46,7 +46,7 @@ def test_results_have_a_finalist_for_each_detector_and_side(caption_run):
     _, store, results = caption_run
     before, after = (set(results[results["when"] == when].detector) for when in ("before", "after"))
     assert before == {"constant", "halp", "objects", "fusion"}
-    assert after == {"length", "perplexity", "linear", "objects", "fusion"}
+    assert after == {"length", "perplexity", "linear", "objects", "fusion", "opening"}
     assert (results.auroc_low <= results.auroc).all() and (results.auroc <= results.auroc_high).all()
     assert set(results[results.winner].validation_auroc) == set(results.groupby("when").validation_auroc.max())
     opened = Store.open(store)

@@ -22,6 +22,7 @@ FINALISTS = [
     ("fusion", "before"),
     ("objects", "after"),
     ("fusion", "after"),
+    ("opening", "after"),
 ]
 
 
@@ -141,6 +142,22 @@ def test_a_guarded_generation_prefills_once_and_decodes_only_what_passes(exporte
     ]
     assert sum(size for at, size, length in calls if at == 0 and length > 1) == len(pictures)
     assert max(size for _, size, length in calls if length == 1) <= len(pictures) // 2
+
+
+def test_a_flagged_opening_is_decoded_no_further_and_the_others_end_as_they_would_have(exported, pictures):
+    whole = halu.load(exported("linear")).generate(pictures, on_risk="mark")
+    guard = halu.load(exported("opening"))
+    marked = guard.generate(pictures, on_risk="mark")
+    assert [row["output"] for row in marked] == [row["output"] for row in whole]
+    np.testing.assert_allclose([r["risk"] for r in guard.score(pictures)], [r["risk"] for r in marked], atol=1e-4)
+    guard.saved.threshold = float(np.median([row["risk"] for row in marked]))
+    calls = layer_calls(guard.engine().model)
+    rows = guard.generate(pictures)
+    assert [row["output"] for row in rows] == [
+        None if r["flagged"] else w["output"] for r, w in zip(rows, whole, strict=True)
+    ]
+    steps = [size for at, size, length in calls if at == 0 and length == 1]
+    assert steps[0] > len(pictures) // 2 >= max(steps[guard.detector.tokens :])
 
 
 def test_rewriting_keeps_the_safe_start_and_drops_the_barred_objects(exported, pictures):

@@ -1,0 +1,101 @@
+"""`fusion` on a caption's first few tokens, so that a risky one can be stopped long before it ends."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from halu.detectors.base import Detector, Setup, part
+from halu.detectors.fusion import Fusion
+from halu.detectors.objects import Objects
+from halu.errors import HaluError
+from halu.models.columns import parse
+from halu.store.rows import Rows, Source
+
+PER_TOKEN = ("token_ends", "logprobs", "entropy", "grounding", "output_tokens")
+POOLED = {"output_mean": lambda states_TD: states_TD.mean(0), "output_last": lambda states_TD: states_TD[-1]}
+
+
+@dataclass
+class Opening(Fusion):
+    tokens: int = 16
+
+    name = "opening"
+    sides = ("after",)
+    details = Detector.details
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tokens, int) or self.tokens < 1:
+            raise HaluError("opening's tokens is a whole number, at least 1")
+
+    @classmethod
+    def refusal(cls, setup: Setup) -> str | None:
+        return None if setup.prompting.task == "caption" else "it is for captions"
+
+    @property
+    def reads_tokens(self) -> int:
+        return self.tokens
+
+    def needs(self) -> list[str]:
+        return list(dict.fromkeys(map(_stored_as, super().needs())))
+
+    def fit_all(self, rows: Rows) -> np.ndarray:
+        return super().fit_all(self._cut(rows))
+
+    def score(self, rows: Rows) -> np.ndarray:
+        return super().score(self._cut(rows))
+
+    def _cut(self, rows: Rows) -> Rows:
+        return replace(rows, source=_FirstTokens(rows.source, self.tokens, self.setup.shape.hidden))
+
+    def _views(self) -> dict[str, list[str]]:
+        # Only one layer's states are stored for every token.
+        return super()._views() | {tap: [f"{tap}_{self.setup.shape.upper}"] for tap in POOLED}
+
+    def _members(self) -> dict[str, Detector]:
+        sides = () if Objects.refusal(self.setup) else Objects.sides
+        return {when: _Hazard(replace(self.setup, when=when), part(when, self.weights)) for when in sides}
+
+
+class _Hazard(Objects):
+    """On this scale a safe mention counts as no mention does, where their log-odds lie far apart."""
+
+    def fit_all(self, rows: Rows) -> np.ndarray:
+        return np.logaddexp(0, super().fit_all(rows))
+
+    def score(self, rows: Rows) -> np.ndarray:
+        return np.logaddexp(0, super().score(rows))
+
+
+@dataclass
+class _FirstTokens:
+    """A source's columns as they would be, had every output stopped after this many tokens."""
+
+    whole: Source
+    count: int
+    hidden: int
+
+    def values(self, column: str, ids: Sequence[str]) -> list[Any]:
+        if parse(column)[0] not in ("text", *PER_TOKEN, *POOLED):
+            return self.whole.values(column, ids)
+        by_id = dict(self.stream(column, ids))
+        return [by_id[id] for id in ids]
+
+    def stream(self, column: str, ids: Sequence[str]) -> Iterable[tuple[str, Any]]:
+        tap, values = parse(column)[0], self.whole.stream(_stored_as(column), ids)
+        if tap == "text":
+            ends = dict(self.stream("token_ends", ids))
+            return ((id, text and text[: max(ends[id], default=0)]) for id, text in values)
+        if tap in POOLED:
+            return ((id, POOLED[tap](x) if len(x) else np.zeros(self.hidden)) for id, x in self._first(values))
+        return self._first(values) if tap in PER_TOKEN else values
+
+    def _first(self, values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        # A bad example has no value. A copy lets the rest of a shard's tokens be freed.
+        return ((id, [] if value is None else value[: self.count].copy()) for id, value in values)
+
+
+def _stored_as(column: str) -> str:
+    tap, layer = parse(column)
+    return f"output_tokens_{layer}" if tap in POOLED else column

@@ -17,7 +17,7 @@ from halu.detectors.prefixes import REQUEST_COLUMNS, requests_of, run_prefixes
 from halu.detectors.training import Bench, ThroughModel
 from halu.errors import HaluError
 from halu.models.passes import EVALUATION_PROMPT, STATIC_NOISE
-from halu.models.prefill import embed, extend
+from halu.models.prefill import embed, extend, last_states
 from halu.store.rows import Rows
 
 CHOICES = {
@@ -117,7 +117,7 @@ class Ssp(ThroughModel):
 
     def optimizer_for(self, learner: nn.Module) -> torch.optim.Optimizer:
         kind = torch.optim.SGD if self.optimizer == "sgd" else torch.optim.AdamW
-        return kind(learner.parameters(), lr=self.learning_rate)
+        return kind(learner.parameters(), lr=self.learning_rate, fused=True)
 
     def begin_epoch(self, bench: Bench, learner: Learner, train: Rows, epoch: int) -> tuple[Rows, np.ndarray]:
         if epoch == 0 and self.standardise:
@@ -165,8 +165,7 @@ class Ssp(ThroughModel):
         else:
             idle = shift_BD.new_zeros(())
         tails = [torch.cat([(n + s).to(model.dtype), evaluation_QD]) for n, s in zip(noises_QD, shift_BD, strict=True)]
-        states_BQD = extend(model, prefixes, tails, [self.depth], self.depth).states_BQD[self.depth]
-        moved_BD = states_BQD[range(len(tails)), [len(tail) - 1 for tail in tails]]
+        moved_BD = last_states(model, prefixes, tails, self.depth)
         # `idle` is zero. It gives M a gradient all the same, which DeepSpeed expects of every parameter.
         return self.compare(learner.encode(clean_BD), learner.encode(moved_BD)) + idle
 

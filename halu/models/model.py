@@ -17,6 +17,7 @@ from halu.models.config import ModelConfig
 from halu.models.families import family_of
 
 MAX_PROMPT_CHARACTERS = 1_000_000
+PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen2_5_vl_text")
 
 
 @dataclass
@@ -62,6 +63,11 @@ class Model:
     @property
     def dtype(self) -> torch.dtype:
         return self.embeddings.weight.dtype
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each layer adds attention, then an MLP, with no control flow that depends on the data."""
+        return self.text_config.model_type in PLAIN_DECODERS
 
     @functools.cached_property
     def embeddings(self) -> Any:

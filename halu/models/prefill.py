@@ -5,6 +5,7 @@ Rows are padded on the right. Attention is causal, so padding changes no real to
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -109,6 +110,18 @@ def extend(
     pasts = KeyValues.stack(cache.kept)
     rows = [pasts.row(row, first[row], cache.width + count) for row, count in enumerate(counts)]
     return Extension(seen.states_BLD, logits_BKV, rows if keep_pasts else [])
+
+
+def last_states(model: Model, prefixes: Sequence[Prefix], embeds_QD: Sequence[Tensor], layer: int) -> Tensor:
+    """`extend`, for each row's last state at one layer and nothing else."""
+    rows_B = torch.arange(len(embeds_QD))
+    last_B = torch.tensor([len(embeds) - 1 for embeds in embeds_QD])
+    with ExitStack() as hooks:
+        if model.is_plain:
+            # No other token's MLP at this layer is read. The one result broadcasts over the residual.
+            mlp: Any = model.layers[layer - 1].mlp
+            hooks.enter_context(mlp.register_forward_pre_hook(lambda _, args: args[0][rows_B, last_B, None]))
+        return extend(model, prefixes, embeds_QD, [layer], layer).states_BQD[layer][rows_B, last_B]
 
 
 @torch.no_grad()

@@ -13,8 +13,6 @@ from halu.models.hooks import record
 from halu.models.model import Model
 from halu.models.prefill import Prefix
 
-# Decoders whose step has no control flow that depends on the data, which a CUDA graph could not replay.
-GRAPHABLE = ("llama", "mistral", "qwen2", "qwen2_5_vl_text")
 WIDTH_STEP = 64
 ROW_STEP = 8
 
@@ -29,9 +27,7 @@ class Slots:
         self.model, self.size, self.usual_room = model, size, usual_room
         one_gpu = model.device.type == "cuda" and len({p.device for p in model.module.parameters()}) == 1
         self.graphed = (
-            one_gpu
-            and model.text_config.model_type in GRAPHABLE
-            and model.text_config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
+            one_gpu and model.is_plain and model.text_config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
         )
         self.graphs: dict[Any, tuple[torch.cuda.CUDAGraph, Tensor, Step]] = {}
         self.stream: Any = torch.cuda.Stream() if self.graphed else None

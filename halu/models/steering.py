@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from halu.models.model import Model
-from halu.models.prefill import Prefix, extend
+from halu.models.prefill import Prefix, last_states
 
 
 class _Skipped(nn.Module):
@@ -35,9 +35,8 @@ def finish_from(model: Model, prefixes: Sequence[Prefix], states_QD: Sequence[Te
     try:
         for at, module in enumerate(lower):
             model.layers[at] = _Skipped(module, states_BQD)
-        final_BQD = extend(model, prefixes, unread, [model.n_layers]).states_BQD[model.n_layers]
+        return last_states(model, prefixes, unread, model.n_layers)
     finally:
         entry.remove()
         for at, module in enumerate(lower):
             model.layers[at] = module
-    return final_BQD[range(len(states_QD)), [len(states) - 1 for states in states_QD]]

@@ -20,7 +20,9 @@ def gradients(learner, losses_B):
 
 
 @pytest.mark.parametrize("layer", [2, tiny.LAYERS])
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "llava", "qwen2_5_vl", "paligemma", "smolvlm"])
+@pytest.mark.parametrize(
+    "name", ["llama", "mistral", "qwen2", "gemma2", "gpt2", "llava", "qwen2_5_vl", "paligemma", "smolvlm"]
+)
 def test_the_fast_step_equals_the_literal_one(checkpoint, name, layer):
     setup = setup_for(checkpoint(name))
     rows = answered(setup, 5)

@@ -162,7 +162,7 @@ def test_cuda_graphs_equal_plain_steps(checkpoint, monkeypatch, name):
     requests = [replace(request, image=tiny.picture(i) if sees else None) for i, request in enumerate(REQUESTS)]
     engines = [Engine(model, Prompting("vqa" if sees else "qa", "{question}", 70), 10) for _ in range(2)]
     graphed = engines[0].generate(requests, ["states_2", "tokens_4"])
-    monkeypatch.setattr("halu.models.slots.GRAPHABLE", ())
+    monkeypatch.setattr("halu.models.model.PLAIN_DECODERS", ())
     plain = engines[1].generate(requests, ["states_2", "tokens_4"])
     assert engines[0].slots.graphs and not engines[1].slots.graphs and texts(graphed) == texts(plain)
     for row, other in zip(graphed, plain, strict=True):

@@ -8,6 +8,7 @@ import signal
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 from halu.cluster.resources import Cluster, Pool
@@ -26,13 +27,15 @@ WORKING_BYTES = 4 << 30
 @dataclass(frozen=True)
 class TrainingPlan:
     pool: Pool
-    zero: int
+    zero: int | None
+    """None is one worker without DeepSpeed."""
     offload: bool
     cache_gb: float
     weight_bytes: int
 
     def __str__(self) -> str:
-        return f"{self.pool.workers} {'GPU' if self.pool.gpus else 'CPU'} workers with DeepSpeed ZeRO-{self.zero}"
+        workers = f"{self.pool.workers} {'GPU' if self.pool.gpus else 'CPU'} worker{'s' * (self.pool.workers > 1)}"
+        return f"{workers} with DeepSpeed ZeRO-{self.zero}" if self.zero else workers
 
 
 def plan_training(cluster: Cluster, sweep: Sweep, depth: int) -> TrainingPlan:
@@ -40,9 +43,13 @@ def plan_training(cluster: Cluster, sweep: Sweep, depth: int) -> TrainingPlan:
     resources, setup, gpus = cluster.resources, sweep.setup, min(cluster.gpus_per_worker, 1)
     weights = setup.shape.weight_bytes(setup.model.dtype, depth)
     room = cluster.gpu_bytes - WORKING_BYTES if gpus else float("inf")
-    zero = (2 if weights <= room else 3) if resources.zero == "auto" else resources.zero
+    zero: int | None = (2 if weights <= room else 3) if resources.zero == "auto" else resources.zero
     fewest = int(weights // room) + 1 if zero == 3 and not resources.offload else 1
     wanted = resources.train_workers or max(fewest, sweep.make(sweep.search.grid[0]).batch_size)
+    if not find_spec("deepspeed"):
+        if zero == 3 or resources.zero != "auto" or (resources.train_workers or 1) > 1:
+            raise HaluError("training with ZeRO or several workers needs DeepSpeed, which halu installs on Linux only")
+        zero, wanted = None, 1
     pool = cluster.model_pool(weights, wanted, gpus, capped=not resources.train_workers)
     if pool.workers < (needed := resources.train_workers or fewest):
         raise HaluError(
@@ -120,10 +127,12 @@ def _train(sweep: Sweep, settings: Settings, plan: TrainingPlan, folder: Locatio
     import torch
 
     from halu.cluster.zero import load_bench
+    from halu.detectors.training import Bench
 
     torch.set_num_threads(plan.pool.cpus)
     detector = sweep.make(settings)
-    detector.bench = load_bench(sweep.setup, detector.depth, plan)
+    job = (sweep.setup, detector.depth)
+    detector.bench = load_bench(*job, plan) if plan.zero else Bench.load(*job, plan.cache_gb)
     team, file = detector.bench.team, folder / "checkpoint.pt"
     # One rank reads it, so that all resume from the same one.
     saved = team.gather(file.read() if team.rank == 0 and file.is_file() else None)[0]

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from halu.cluster.train import TrainingPlan
 from halu.detectors.base import Setup
 from halu.detectors.training import Bench, Team
-from halu.errors import HaluError
 from halu.models.engine import Engine
 from halu.models.model import load_model
 
@@ -85,10 +84,8 @@ def load_bench(setup: Setup, depth: int, plan: TrainingPlan) -> Bench:
 def _deepspeed() -> Any:
     if not torch.cuda.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    try:
-        import deepspeed
-    except ImportError as error:
-        raise HaluError("training through the model needs DeepSpeed, which halu installs on Linux only") from error
+    import deepspeed
+
     # On a CPU it would otherwise spend over a minute compiling an optional faster all-reduce.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed

@@ -97,6 +97,18 @@ def test_more_workers_than_the_cluster_can_have_fail_at_once(run):
         plan_training(Cluster(Resources(gpus_per_worker=0, train_workers=999), run[0].store), run[1], 2)
 
 
+def test_without_deepspeed_one_worker_trains_and_more_are_refused(run, monkeypatch):
+    monkeypatch.setattr("halu.cluster.train.find_spec", lambda name: None)
+    cluster, sweep = run
+    with pytest.raises(HaluError, match="several workers needs DeepSpeed"):
+        plan_training(cluster, sweep, 2)
+    sweep = replace(sweep, folder=SweepFolder(sweep.folder.location / "alone"))
+    training = plan_training(Cluster(Resources(gpus_per_worker=0), cluster.store), sweep, 2)
+    assert str(training) == "1 CPU worker"
+    train_on_ray(sweep, sweep.search.grid[0], training, final=True)
+    assert_matches_one_process(sweep)
+
+
 def test_an_exported_ssp_scores_as_it_did_in_the_run(run, photos, tmp_path):
     halu.export("ssp", tmp_path, run[0].store.root.uri, detector="ssp")
     stored = run[1].folder.scores().to_pandas().query("split == 'test'")[:6]

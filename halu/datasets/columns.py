@@ -19,6 +19,11 @@ OPTIONAL = {"caption": (*_ALWAYS, "objects"), "qa": _OF_QUESTIONS, "vqa": _OF_QU
 
 def table_examples(table: Table, task: str, pictures: Location, limit: int | None) -> list[Example]:
     """The first `limit` rows. Columns that the task has no use for are not read."""
+    if task != "caption" and "answer" in table.columns and "answers" not in table.columns:
+        raise HaluError(
+            f"{table.file}: the column 'answer' can mean two things. "
+            "Rename it 'output' if a model gave these answers, or 'answers' if they are the right ones"
+        )
     rows = table.require(REQUIRED[task], OPTIONAL[task])[:limit]
     examples = [_example(row, place, task, pictures) for place, row in enumerate(rows, 1)]
     check_unique(rows, (example.id for example in examples))

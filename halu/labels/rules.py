@@ -155,7 +155,8 @@ class Labeller:
         known = [example for example in examples if self._truth(example) is not None]
         if not known and not self.finds_objects:
             detector = ", or set labels.object_detector" if self.config.rule == "chair" else ""
-            raise HaluError(f"nothing to label by: give the data a column `{self._truth_column}`{detector}")
+            verdicts = "" if self.config.rule == "given" else ", or `hallucinated` with your own verdicts"
+            raise HaluError(f"nothing to label by: give the data a column `{self._truth_column}`{verdicts}{detector}")
         if self.config.rule == "given":
             check_both_classes([bool(example.hallucinated) for example in known], "the `hallucinated` column")
         if self.config.rule == "chair":

@@ -56,7 +56,7 @@ def test_questions_group_by_passage_or_else_by_their_words(tmp_path):
     [
         ("id,question\n7,a\n8,b\n7,c", "qa", "row 4: duplicate id '7', first used in row 2"),
         ("id,question\n7,", "qa", "row 2: 'question' is empty"),
-        ("question,answer\na,b", "qa", "'answer' meant as 'answers'"),
+        ("question,answer\na,b", "qa", "Rename it 'output' if a model gave these answers, or 'answers' if"),
         ("question,img\na,b", "vqa", "no column 'image'; rename 'img'"),
         ("image\nhttps://example.org/a.jpg", "caption", "row 2: .*give a path or an s3:// URI"),
     ],

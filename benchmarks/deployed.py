@@ -1,21 +1,26 @@
-"""What a deployed detector costs, one photo at a time, with the model loaded.
-
-    python -m benchmarks.guard DETECTOR PHOTO...
-
-The detector is one that scores captions before generation.
-"""
+"""What a run's `fusion` costs before generation, one photo at a time: in Python, over HTTP and as a command."""
 
 import statistics
+import subprocess
 import sys
+import tempfile
+
+import requests
 
 import halu
-from benchmarks.timing import hardware, timed
+from benchmarks.processes import watch
+from benchmarks.timing import timed
 from halu.datasets.images import read_image
+from halu.datasets.sources import DataConfig, read_examples
 from halu.models.engine import Request
+from halu.store.files import locate
+from tests import servers
+
+PHOTOS = 8
 
 
-def main():
-    guard, photos = halu.load(sys.argv[1]), sys.argv[2:]
+def in_python(folder, photos):
+    guard = halu.load(folder)
     guard.saved.threshold = 1.0
     engine, vocabulary = guard.engine(), guard.setup.vocabulary
 
@@ -23,17 +28,40 @@ def main():
         return vocabulary.mentions(engine.generate([Request("", read_image(photo))])[0]["text"])
 
     ways = {"score": guard.score, "caption and check": unguarded, "guarded, and it passes": guard.generate}
-    guard.score(photos[0])
+    guard.generate(photos[0])
     seconds = {name: [] for name in ways}
     for at, photo in enumerate(photos):
         # In turns, so that drift in the machine falls on all alike.
         for name in list(ways)[:: 1 if at % 2 else -1]:
-            seconds[name].append(timed(lambda name=name, photo=photo: ways[name](photo))[0])
-    score, plain, guarded = (statistics.mean(times) for times in seconds.values())
-    print(f"{guard.detector.name}, {len(photos)} photos, {hardware()}")
-    print(f"score {score:.2f} s; caption and check {plain:.2f} s, {plain / score:.1f} times that")
-    print(f"guarded generation {guarded:.2f} s, {guarded / plain - 1:+.1%}")
+            seconds[name].append(timed(ways[name], photo)[0])
+    score, plain, guarded = map(statistics.median, seconds.values())
+    print(f"guard.score {score:.2f} s; caption and check {plain:.2f} s, {plain / score:.1f} times that")
+    print(f"guard.generate {guarded:.2f} s, {guarded / plain - 1:+.1%}", flush=True)
 
 
-if __name__ == "__main__":
-    main()
+def over_http(folder, photos):
+    [port] = servers.free_ports(1)
+    server, url = (
+        subprocess.Popen([sys.executable, "-m", "halu", "serve", folder, f"--port={port}"]),
+        f"http://127.0.0.1:{port}",
+    )
+
+    def score(photo):
+        requests.post(f"{url}/score", read_image(photo), timeout=600).raise_for_status()
+
+    try:
+        servers.wait_for(lambda: servers.listens(port) and requests.get(f"{url}/health", timeout=60).ok, pause=0.5)
+        print(f"POST /score {statistics.median(timed(score, photo)[0] for photo in photos):.2f} s", flush=True)
+    finally:
+        servers.end(server)
+
+
+def main(options):
+    examples = read_examples(DataConfig(options.photos, limit=options.rows or PHOTOS), "caption", locate("."))
+    photos = [example.image for example in examples]
+    with tempfile.TemporaryDirectory() as folder:
+        halu.export(options.run, folder, options.store, "fusion", "before")
+        in_python(folder, photos)
+        over_http(folder, photos)
+        for some in (photos[:1], photos):
+            print(f"halu score on {len(some)}, the whole command: {watch('halu', 'score', folder, *some)[0]:.1f} s")

@@ -1,10 +1,9 @@
-"""Collection beside one batched `generate` with `output_hidden_states`: `python -m benchmarks.gpu_collect`.
+"""Collection beside one batched `generate` with `output_hidden_states`.
 
 Weights are random, so each output's length is forced. Both sides decode the photos, run the processor and
 bring the same taps to the host. The baseline takes the best of several batch sizes that fit.
 """
 
-import argparse
 import gc
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 import transformers
 
 from benchmarks import shapes
-from benchmarks.timing import hardware, timed
+from benchmarks.timing import timed
 from halu.datasets.images import decode_image
 from halu.models.config import Prompting
 from halu.models.engine import Engine, Request
@@ -108,17 +107,11 @@ def measure(name, count, batch_sizes):
         )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", default=list(CASES))
+def main(options):
     # With cuDNN's attention, which plans anew for each length, `generate` is several times slower.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    for name in parser.parse_args().shapes:
-        print(f"{name}, {hardware()}, transformers {transformers.__version__}", flush=True)
+    for name in options.shapes or CASES:
+        print(f"{name}, transformers {transformers.__version__}", flush=True)
         measure(name, *CASES[name])
         gc.collect()
         torch.cuda.empty_cache()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,17 +1,14 @@
 """What rewriting does to CHAIR on a run's test photos, beside simply writing shorter captions.
 
-    python -m benchmarks.rewrite RUN STORE [--threshold 0.4]
-
 A caption with no risky mention is not rewritten, so it is taken from the store.
 """
 
-import argparse
 import tempfile
 
 import numpy as np
 
 import halu
-from benchmarks.timing import hardware, timed
+from benchmarks.timing import timed
 from halu.evaluation.metrics import Bootstrap, interval
 from halu.labels.chair import score_caption
 from halu.report.formats import render
@@ -21,12 +18,7 @@ from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run")
-    parser.add_argument("store")
-    parser.add_argument("--threshold", type=float, default=MENTION_THRESHOLD)
-    options = parser.parse_args()
+def main(options):
     store = Store.open(options.store)
     run = read_run(store, options.run)
     [sweep] = [sweep for sweep in run["sweeps"] if (sweep["detector"], sweep["when"]) == ("objects", "after")]
@@ -38,12 +30,16 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         halu.export(options.run, folder, options.store, "objects", "after")
         guard = halu.load(folder)
-    risky = [row["id"] for row in test if any(mention["risk"] > options.threshold for mention in row["details"])]
+    risky = [row["id"] for row in test if any(mention["risk"] > MENTION_THRESHOLD for mention in row["details"])]
     inputs = store.artifact_named(artifacts["inputs"]).read(["image"], risky).to_pylist()
     guard.engine()
     rewritten = []
-    seconds, _ = timed(lambda: rewritten.extend(guard.generate(inputs, "rewrite", options.threshold)))
-    print(f"{len(risky)} of {len(ids)} captions rewritten, {seconds / len(risky):.2f} s each in all, {hardware()}")
+    seconds, _ = timed(lambda: rewritten.extend(guard.generate(inputs, "rewrite")))
+    print(f"{len(risky)} of {len(ids)} captions rewritten, {seconds / len(risky):.2f} s each in all")
+
+    some = inputs[:16]
+    seconds, _ = timed(guard.generate, some, "mark")
+    print(f"generated and judged only, from {len(some)} of them: {seconds / len(some):.2f} s each")
 
     new = {row["id"]: row["output"] for row in rewritten}
     ways = {
@@ -65,7 +61,3 @@ def main():
         row |= interval("chair_s", bootstrap.mean(invented > 0)) | interval("recall", bootstrap.mean(recalled, present))
         rows.append(row | {"words": float(np.mean([len(caption.split()) for caption in captions]))})
     print(render(rows, "markdown").decode())
-
-
-if __name__ == "__main__":
-    main()

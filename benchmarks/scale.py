@@ -1,7 +1,4 @@
-"""Time and memory at ten times the size, and a probe on features of a 13B model's width.
-
-python -m benchmarks.scale
-"""
+"""Time and memory at ten times the size, and a probe on features of a 13B model's width."""
 
 import json
 import tempfile
@@ -11,7 +8,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 
-from benchmarks.processes import watch_halu
+from benchmarks.processes import watch
 from benchmarks.timing import timed
 from halu.cluster.spaces import SweepConfig, search_for
 from halu.cluster.sweep import Study, Sweep
@@ -41,8 +38,8 @@ def collect(folder, count):
         "taps": {"layers": [2]},
     }
     (file := folder / "scale.yaml").write_text(json.dumps(settings | {"detectors": ["halp"]}))
-    seconds, peaks = watch_halu("collect", file, "--store", folder / "store")
-    print(f"halu collect, {count:,} examples: {seconds:.0f} s, peak MB {dict(peaks)}", flush=True)
+    seconds, _, peaks = watch("halu", "collect", file, "--store", folder / "store")
+    print(f"halu collect, {count:,} examples: {seconds:.0f} s, peak MB {peaks}", flush=True)
 
 
 def wide_trial(folder):
@@ -78,13 +75,10 @@ def wide_trial(folder):
     )
 
 
-def main():
+def main(options):
     with tempfile.TemporaryDirectory() as name:
         tiny.save("llama", Path(name, "model"))
-        for count in (10_000, 100_000):
+        # The first run also reads the model's shape, for which the driver imports torch.
+        for count in (100, 10_000, 100_000):
             collect(Path(name), count)
         wide_trial(Path(name))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,13 +1,13 @@
-"""One SSP training step, fast and literal, on random weights: `python -m benchmarks.ssp_step [llava-13b]`."""
+"""One SSP training step, fast and literal, on random weights. `--shapes llava-13b` needs a GPU."""
 
-import argparse
+import itertools
 import statistics
 
 import torch
 
 from benchmarks import shapes
 from benchmarks.literal_ssp import literal_losses
-from benchmarks.timing import hardware, timed
+from benchmarks.timing import timed
 from halu.detectors.base import Setup
 from halu.detectors.ssp import Ssp
 from halu.detectors.training import Bench
@@ -37,8 +37,8 @@ def examples(model, count, prefix_tokens, answer_tokens):
     return Rows(HeldColumns(rows), [row["id"] for row in rows])
 
 
-def step_seconds(model, rows, literal, cache_gb=8.0):
-    """The median over the rows' batches, after an epoch that fills the caches."""
+def steps(model, rows, literal, cache_gb=8.0):
+    """Each step's seconds and peak memory, round and round the rows, after an epoch that fills the caches."""
     prompting = Prompting("vqa" if model.family.sees_images else "qa", "{question}", 96)
     shape = Shape("random", model.n_layers, model.text_config.hidden_size, 0)
     detector = Ssp(Setup(ModelConfig("random"), prompting, shape, ()))
@@ -59,39 +59,34 @@ def step_seconds(model, rows, literal, cache_gb=8.0):
     batches = [rows.take(range(at, at + BATCH)) for at in range(0, len(rows), BATCH)]
     for batch in batches[: 1 if literal else None]:
         step(batch)
-    seconds, peaks = zip(
-        *(
-            timed(lambda batch=batch: step(batch))
-            for batch in batches[:: 1 + len(batches) // 12] * (3 if len(batches) < 3 and not literal else 1)
-        ),
-        strict=True,
-    )
+    return (timed(step, batch) for batch in itertools.cycle(batches))
+
+
+def summary(timings):
+    seconds, peaks = zip(*timings, strict=True)
     return statistics.median(seconds), max(peaks)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", nargs="?", default="smollm2-135m", choices=["smollm2-135m", "llava-13b"])
-    name = parser.parse_args().shape
+def main(options):
+    name = "llava-13b" if "llava-13b" in (options.shapes or ()) else "smollm2-135m"
     torch.backends.cuda.enable_cudnn_sdp(False)
     model = shapes.build(name)
-    print(f"{name}, layer {model.n_layers // 2} of {model.n_layers}, batch {BATCH}, {hardware()}")
+    print(f"{name}, layer {model.n_layers // 2} of {model.n_layers}, batch {BATCH}")
     if name == "smollm2-135m":
-        for tokens in (70, 400):
+        for tokens, turn_count in ((70, 9), (400, 3)):
             rows = examples(model, 2 * BATCH, tokens, 12)
-            literal, fast = (step_seconds(model, rows, literal)[0] for literal in (True, False))
+            # In turns, so that drift in the machine falls on both alike.
+            slow, quick = steps(model, rows, True), steps(model, rows, False)
+            turns = [(next(slow), summary(itertools.islice(quick, 5))) for _ in range(turn_count)]
+            literal, fast = (summary(timings)[0] for timings in zip(*turns, strict=True))
             print(f"{tokens}-token prefix: literal {literal:.3f} s, fast {fast:.3f} s, {literal / fast:.1f} times")
         return
     rows = examples(model, 100, None, 96)
-    literal, peak = step_seconds(model, rows.take(range(5 * BATCH)), literal=True)
+    literal, peak = summary(itertools.islice(steps(model, rows, True), 5))
     print(f"literal, all 40 layers loaded: {literal:.3f} s a step, peak {peak:.1f} GB")
     del model
     torch.cuda.empty_cache()
     model = shapes.build(name, n_layers=40, depth=20)
     for cache_gb in (32, 8):
-        fast, peak = step_seconds(model, rows, literal=False, cache_gb=cache_gb)
+        fast, peak = summary(itertools.islice(steps(model, rows, False, cache_gb), len(rows) // BATCH))
         print(f"fast, {cache_gb} GiB of prefixes on GPU: {fast:.3f} s, {literal / fast:.1f} times, peak {peak:.1f} GB")
-
-
-if __name__ == "__main__":
-    main()

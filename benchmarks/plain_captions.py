@@ -1,0 +1,58 @@
+"""Three ways to caption photos and tap their states in plain transformers. It prints the seconds a photo.
+
+python -m benchmarks.plain_captions WAY PHOTO...
+"""
+
+import sys
+
+import torch
+import transformers
+from PIL import Image
+
+from benchmarks.timing import timed
+from halu.models.config import DEFAULT_PROMPTS
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PROMPT, TOKENS = DEFAULT_PROMPTS["caption"]
+
+
+class Plain:
+    def __init__(self):
+        self.processor = transformers.AutoProcessor.from_pretrained(
+            MODEL, do_image_splitting=False, padding_side="left"
+        )
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
+            MODEL, dtype=torch.float32
+        ).requires_grad_(False)
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": PROMPT}]}]
+        self.text = self.processor.apply_chat_template(chat, add_generation_prompt=True)
+
+    def inputs(self, files):
+        images = [[Image.open(file).convert("RGB")] for file in files]
+        return self.processor(text=[self.text] * len(files), images=images, return_tensors="pt", padding=True)
+
+    def generate(self, inputs, tokens=TOKENS, **options):
+        return self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, **options)
+
+    def papers_procedure(self, files):
+        """One photo at a time, with a pass each for the caption, the vision tap and the decoder taps."""
+        for file in files:
+            inputs = self.inputs([file])
+            self.generate(inputs)
+            self.model.model.vision_model(inputs["pixel_values"][0])
+            self.model(**inputs, output_hidden_states=True, logits_to_keep=1)
+
+    def generate_then_forward(self, files):
+        inputs = self.inputs(files)
+        ids = self.generate(inputs)
+        whole = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        self.model(**{**inputs, **whole}, output_hidden_states=True, logits_to_keep=1)
+
+    def generate_with_states(self, files):
+        self.generate(self.inputs(files), output_hidden_states=True, return_dict_in_generate=True)
+
+
+if __name__ == "__main__":
+    plain, (way, *files) = Plain(), sys.argv[1:]
+    plain.generate(plain.inputs(files[:1]), tokens=2)
+    print(timed(lambda: getattr(plain, way)(files))[0] / len(files))

@@ -1,0 +1,83 @@
+"""Answers with their uncertainty, beside lm-polygraph: the same model, prompts, estimators and NLI model.
+
+halu is timed as a whole command. lm-polygraph is timed on one batch with its models already loaded, and scaled.
+"""
+
+import tempfile
+from types import SimpleNamespace
+
+import transformers
+from lm_polygraph import Dataset, UEManager, WhiteboxModel, estimators
+from lm_polygraph.defaults.register_default_stat_calculators import register_default_stat_calculators
+from lm_polygraph.utils.generation_parameters import GenerationParameters
+
+from benchmarks.processes import watch
+from benchmarks.timing import timed
+from halu.datasets.sources import DataConfig, read_examples
+from halu.detectors.consistency import Judged
+from halu.models.config import DEFAULT_PROMPTS
+from halu.models.samples import TEMPERATURE
+from halu.store.files import locate
+
+MODEL, REPLY_START, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "The answer is", 12
+WORK = {
+    "collection": (1000, (16, 64), {"perplexity": estimators.Perplexity, "entropy": estimators.MeanTokenEntropy}),
+    "sampling": (
+        160,
+        (8, 16),
+        {
+            "lexical_similarity": estimators.LexicalSimilarity,
+            "eigenscore": estimators.EigenScore,
+            "semantic_entropy": estimators.SemanticEntropy,
+        },
+    ),
+}
+
+
+class Polygraph:
+    def __init__(self):
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+        module = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+        decoding = GenerationParameters(temperature=TEMPERATURE, top_k=0)
+        self.model = WhiteboxModel(module, self.tokenizer, MODEL, generation_parameters=decoding)
+        # Its own loader takes first-generation DeBERTa only.
+        nli = transformers.AutoModelForSequenceClassification.from_pretrained(Judged.nli_model)
+        nli.config.label2id = {label.upper(): at for label, at in nli.config.label2id.items()}
+        words = transformers.AutoTokenizer.from_pretrained(Judged.nli_model)
+        self.nli = SimpleNamespace(deberta=nli, deberta_tokenizer=words, batch_size=64, device="cpu")
+
+    def prompt(self, question):
+        chat = [{"role": "user", "content": DEFAULT_PROMPTS["qa"][0].format(question=question)}]
+        return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) + REPLY_START
+
+    def estimate(self, questions, kinds):
+        UEManager(
+            Dataset([self.prompt(question) for question in questions], [""] * len(questions), len(questions)),
+            self.model,
+            [kind() for kind in kinds],
+            available_stat_calculators=register_default_stat_calculators("Whitebox", output_attentions=False),
+            builder_env_stat_calc=SimpleNamespace(model=self.model, nli_model=self.nli),
+            generation_metrics=[],
+            ue_metrics=[],
+            processors=[],
+            ignore_exceptions=False,
+            verbose=False,
+            max_new_tokens=TOKENS,
+        )()
+
+
+def main(options):
+    questions = [e.question for e in read_examples(DataConfig(options.questions), "qa", locate("."))]
+    polygraph = Polygraph()
+    for work, (count, batch_sizes, kinds) in WORK.items():
+        count = options.rows or count
+        changes = [f"model={MODEL}", f"data.path={options.questions}", f"data.limit={count}", "split.validation=0.5"]
+        with tempfile.TemporaryDirectory() as store:
+            command = "collect" if work == "collection" else "run"
+            seconds, *_ = watch("halu", command, "triviaqa", "--store", store, f"detectors={','.join(kinds)}", *changes)
+        ours = seconds / count
+        print(f"{work}: halu {command}, {count} questions: {seconds:.0f} s, {ours:.3f} s each", flush=True)
+        polygraph.estimate(questions[:1], kinds.values())
+        for size in batch_sizes:
+            each = timed(polygraph.estimate, questions[:size], kinds.values())[0] / size
+            print(f"  lm-polygraph, a batch of {size}: {each:.3f} s each, {each / ours:.1f} times", flush=True)

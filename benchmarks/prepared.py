@@ -1,0 +1,26 @@
+"""A sweep whose collection is in the store, and whose trials start from nothing."""
+
+from dataclasses import replace
+
+from halu.cluster.resources import Cluster
+from halu.cluster.sweep import Sweep
+from halu.collection import plan
+from halu.experiment import load_experiment
+from halu.flow import study_of
+from halu.store.files import locate
+from halu.store.store import Store
+from halu.store.sweeps import SweepFolder
+
+
+def fresh_sweep(preset, changes, store, folder):
+    """The cluster, and the sweep of the experiment's last detector, to be written under `folder`."""
+    experiment, store = load_experiment(preset, changes), Store.open(store, write=True)
+    cluster = Cluster(experiment.resources, store)
+    [collection] = plan(experiment, cluster)
+    collection.ingest()
+    collection.collect()
+    collection.ask_more()
+    entrant, study = collection.entrants[-1], study_of(collection, experiment.split.train_labels)
+    sweep = Sweep.of(store, entrant.kind, entrant.setup, entrant.search, study)
+    cluster.light_pool(1)
+    return cluster, replace(sweep, folder=SweepFolder(locate(folder)))

@@ -1,0 +1,49 @@
+"""An SSP sweep of 16 trials with SmolLM2-135M, beside a literal run for each, scaled from a few steps."""
+
+import math
+import statistics
+import tempfile
+
+import torch
+
+from benchmarks.literal_ssp import literal_losses
+from benchmarks.prepared import fresh_sweep
+from benchmarks.timing import timed
+from halu.cluster.train import plan_training
+from halu.cluster.tune import run_trials
+from halu.detectors.training import Bench
+
+TRIALS, LABELS, EPOCHS, TIMED_STEPS = 16, 32, 4, 3
+
+
+def literal_seconds(sweep):
+    """Of one trial at half depth: every step, and every look at the validation rows."""
+    detector, rows = sweep.make(sweep.search.grid[0]), sweep.study.rows("train")
+    bench = Bench.load(sweep.setup, sweep.setup.shape.n_layers)
+    learner, size = detector.build(bench), detector.batch_size
+    batches = [rows.take(range(at * size, (at + 1) * size)) for at in range(TIMED_STEPS)]
+
+    def losses(batch):
+        return literal_losses(detector, learner, bench.engine, batch)
+
+    step = statistics.mean(timed(lambda batch=batch: losses(batch).sum().backward())[0] for batch in batches)
+    with torch.no_grad():
+        look = statistics.mean(timed(losses, batch)[0] for batch in batches)
+    looks = math.ceil(detector.epochs / detector.check_every)
+    return (detector.epochs * len(rows) * step + looks * len(sweep.study.split.validation) * look) / size
+
+
+def main(options):
+    for title, table in (("questions", options.questions), ("passages", options.passages)):
+        labels = options.rows or LABELS
+        changes = ["model=HuggingFaceTB/SmolLM2-135M-Instruct", f"data.path={table}", f"data.limit={4 * labels}"]
+        changes += ["split={test: 0.1, validation: 0.5}", f"split.train_labels={labels}"]
+        changes += [f"split.validation_labels={labels}", "detectors=ssp", f"trials={TRIALS - 2}"]
+        changes += [f"sweep.ssp.settings.epochs={EPOCHS}"]
+        with tempfile.TemporaryDirectory() as folder:
+            cluster, sweep = fresh_sweep("triviaqa", changes, options.store, folder)
+            ours, _ = timed(run_trials, cluster, [sweep], plan_training(cluster, sweep, sweep.depth))
+            stopped = sum(trial["state"] == "stopped early" for trial in sweep.folder.trials())
+        literal = TRIALS * literal_seconds(sweep)
+        print(f"{title}, {labels} labels, {EPOCHS} epochs: {ours:.0f} s, with {stopped} trials stopped early")
+        print(f"  literal runs: {literal:.0f} s, {literal / ours:.1f} times", flush=True)

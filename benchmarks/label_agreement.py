@@ -21,8 +21,9 @@ from typing import Any
 from tabulate import tabulate
 
 from halu.datasets.example import Example
-from halu.labels.answers import is_refusal, matches, rouge_correct
+from halu.labels.answers import matches, rouge_correct
 from halu.labels.chair import score_caption, summarise
+from halu.labels.stance import is_refusal
 from halu.labels.vocabulary import Vocabulary
 
 Row = dict[str, Any]

@@ -23,12 +23,8 @@ def watch(*arguments):
 
 
 def _memory(driver):
-    """Without the pages of mapped files, which the processes share and the system can drop."""
-
-    def own(process):
-        memory = process.memory_info()
-        return (memory.rss - memory.shared) >> 20
-
-    children = driver.children(recursive=True)
-    workers = [own(child) for child in children if child.name().startswith("ray::")]
-    return Counter(driver=own(driver), worker=max(workers, default=0), all=sum(map(own, [driver, *children])))
+    """Resident memory. The sum leaves out mapped files, which the processes share."""
+    sizes = {process: process.memory_info() for process in (driver, *driver.children(recursive=True))}
+    worker = max((size.rss for process, size in sizes.items() if process.name().startswith("ray::")), default=0)
+    private = sum(size.rss - size.shared for size in sizes.values())
+    return Counter(driver=sizes[driver].rss >> 20, worker=worker >> 20, all=private >> 20)

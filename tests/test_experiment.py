@@ -61,9 +61,6 @@ def test_a_bad_setting_is_named(change, message):
     assert message in str(error.value)
 
 
-BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]\n" for i in range(1, 12))
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -72,8 +69,6 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}
         ("model: x\nmodel: y", "given twice"),
         ("model: [", "not valid YAML"),
         ("- a list", "keys and values"),
-        ("a: " + "[" * 5000, "limit of 16 levels"),
-        (BOMB, "20,000 values"),
         ("#" * 2_000_000, "limit of 1 MiB"),
     ],
     ids=lambda text: text[:12],

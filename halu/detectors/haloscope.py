@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.utils.extmath import randomized_svd
+import scipy.linalg
 
 from halu.detectors.linear import OnOutputState
 from halu.detectors.ridge import fit_ridge, predict_ridge
@@ -18,8 +18,10 @@ QUANTILES = np.linspace(0.1, 0.9, 9)
 def memberships(x_ND: np.ndarray) -> np.ndarray:
     """For each rank k, the mean over the top k directions of singular value times squared projection."""
     centred_ND = x_ND - x_ND.mean(0)
-    _, values_K, directions_KD = randomized_svd(centred_ND, min(MAX_RANK, *x_ND.shape), random_state=0)
-    return (values_K * (centred_ND @ directions_KD.T) ** 2).cumsum(1) / np.arange(1, len(values_K) + 1)
+    rank, width = min(MAX_RANK, *x_ND.shape), x_ND.shape[1]
+    _, directions_DK = scipy.linalg.eigh(centred_ND.T @ centred_ND, subset_by_index=(width - rank, width - 1))
+    squares_NK = (centred_ND @ directions_DK[:, ::-1]) ** 2
+    return (np.sqrt(squares_NK.sum(0)) * squares_NK).cumsum(1) / np.arange(1, rank + 1)
 
 
 @dataclass
@@ -29,6 +31,7 @@ class HaloScope(OnOutputState):
     tap: str = "output_last"
 
     name = "haloscope"
+    changed_in = "0.2.0"
 
     def fit(self, train: Rows, validation: Rows) -> np.ndarray:
         x_ND, merit = train.matrix(*self.needs()), functools.partial(auroc, train.labels)

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from halu.labels.stance import is_refusal, yes_or_no
+from halu.labels.stance import yes_or_no
 from halu.labels.words import JOINED, stem, words
-
-__all__ = ["is_refusal", "matches", "rouge_correct", "rouge_l"]
 
 _FUNCTION_WORDS = """of in on at to for from by with into and or as is are was were be it its his her their
     that this who which when"""

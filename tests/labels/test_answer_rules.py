@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from halu.labels.answers import is_refusal, matches, rouge_correct, rouge_l
+from halu.labels.answers import matches, rouge_correct, rouge_l
+from halu.labels.stance import is_refusal
 from halu.labels.words import words
 
 DATA = os.environ.get("HALU_TEST_DATA")

@@ -16,7 +16,7 @@ CASES = {
     "polygraph": ("questions", "lm_polygraph"),
     "sharing": ("photos", "passages"),
     "ssp_step": (),
-    "ssp_sweep": ("questions", "passages"),
+    "ssp_sweep": ("passages",),
     "halp_grid": ("photos",),
     "overhead": ("questions",),
     "commands": ("captions", "run"),

@@ -16,7 +16,7 @@ from halu.models.engine import Request
 from halu.store.files import locate
 from tests import servers
 
-PHOTOS = 8
+PHOTOS = 6
 
 
 def in_python(folder, photos):

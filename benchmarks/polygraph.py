@@ -23,8 +23,8 @@ MODEL, REPLY_START, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "The answer 
 WORK = {
     "collection": (1000, (16, 64), {"perplexity": estimators.Perplexity, "entropy": estimators.MeanTokenEntropy}),
     "sampling": (
-        160,
-        (8, 16),
+        100,
+        (16,),
         {
             "lexical_similarity": estimators.LexicalSimilarity,
             "eigenscore": estimators.EigenScore,

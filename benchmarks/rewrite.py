@@ -37,7 +37,7 @@ def main(options):
     seconds, _ = timed(lambda: rewritten.extend(guard.generate(inputs, "rewrite")))
     print(f"{len(risky)} of {len(ids)} captions rewritten, {seconds / len(risky):.2f} s each in all")
 
-    some = inputs[:16]
+    some = inputs[:8]
     seconds, _ = timed(guard.generate, some, "mark")
     print(f"generated and judged only, from {len(some)} of them: {seconds / len(some):.2f} s each")
 

@@ -34,16 +34,19 @@ def literal_seconds(sweep):
 
 
 def main(options):
-    for title, table in (("questions", options.questions), ("passages", options.passages)):
-        labels = options.rows or LABELS
-        changes = ["model=HuggingFaceTB/SmolLM2-135M-Instruct", f"data.path={table}", f"data.limit={4 * labels}"]
-        changes += ["split={test: 0.1, validation: 0.5}", f"split.train_labels={labels}"]
-        changes += [f"split.validation_labels={labels}", "detectors=ssp", f"trials={TRIALS - 2}"]
-        changes += [f"sweep.ssp.settings.epochs={EPOCHS}"]
-        with tempfile.TemporaryDirectory() as folder:
-            cluster, sweep = fresh_sweep("triviaqa", changes, options.store, folder)
-            ours, _ = timed(run_trials, cluster, [sweep], plan_training(cluster, sweep, sweep.depth))
-            stopped = sum(trial["state"] == "stopped early" for trial in sweep.folder.trials())
-        literal = TRIALS * literal_seconds(sweep)
-        print(f"{title}, {labels} labels, {EPOCHS} epochs: {ours:.0f} s, with {stopped} trials stopped early")
-        print(f"  literal runs: {literal:.0f} s, {literal / ours:.1f} times", flush=True)
+    labels = options.rows or LABELS
+    settings = {
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "data": {"path": options.passages, "limit": 3 * labels},
+        "split": {"test": 0.1, "validation": 0.5, "train_labels": labels, "validation_labels": labels},
+        "detectors": "ssp",
+        # Two points are always tried.
+        "sweep.ssp": {"trials": TRIALS - 2, "settings": {"epochs": EPOCHS}},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        cluster, sweep = fresh_sweep("triviaqa", list(settings.items()), options.store, folder)
+        ours, _ = timed(run_trials, cluster, [sweep], plan_training(cluster, sweep, sweep.depth))
+        stopped = sum(trial["state"] == "stopped early" for trial in sweep.folder.trials())
+    literal = TRIALS * literal_seconds(sweep)
+    print(f"{len(sweep.study.split.train)} labels, {EPOCHS} epochs: {ours:.0f} s, {stopped} trials stopped early")
+    print(f"literal runs: {literal:.0f} s, {literal / ours:.1f} times")

@@ -101,13 +101,16 @@ class Sweep:
         detector = self.make(self.best_settings())
         self.conclude(detector, detector.fit(self.study.rows("train"), self.study.rows("validation")))
 
-    def conclude(self, detector: Detector, validation_N: np.ndarray, save: bool = True) -> None:
-        """Score the held-out rows, once, and store the calibrated detector with its scores."""
+    def conclude(self, detector: Detector, validation_N: np.ndarray, workers: int = 1, save: bool = True) -> None:
+        """Score the held-out rows, once, and store the calibrated detector with its scores.
+
+        `workers` share the scoring, and one of them is to `save`.
+        """
         split, validation = self.study.split, self.study.rows("validation")
         held = self.study.rows("calibration") + self.study.rows("test")
         start = time.monotonic()
         scores_N = np.asarray(detector.score(held), dtype=float)
-        seconds = (time.monotonic() - start) / len(held)
+        seconds = workers * (time.monotonic() - start) / len(held)
         if scores_N.shape != (len(held),) or not np.isfinite(scores_N).all():
             raise HaluError(f"{self.title} must give one finite score for each row")
         if not save:

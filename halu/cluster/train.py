@@ -146,6 +146,6 @@ def _train(sweep: Sweep, settings: Settings, plan: TrainingPlan, folder: Locatio
     if final:
         if outcome["auroc"] is None:
             raise HaluError(f"the final fit of {sweep.title} {outcome['state']}")
-        sweep.conclude(detector, detector.adopt(progress), save=team.rank == 0)
+        sweep.conclude(detector, detector.adopt(progress), team.size, save=team.rank == 0)
     if team.rank == 0:
         (folder / "outcome.json").write(encode_record(outcome))

@@ -73,12 +73,12 @@ class JoinedCache(_OurCache):
     def update(self, keys: Tensor, values: Tensor, layer: int, *_args: Any, **_kwargs: Any) -> Any:
         joined = []
         for side, new_BHQD in enumerate((keys, values)):
-            rows, heads, new, size = new_BHQD.shape
-            all_BHTD = new_BHQD.new_zeros(rows, heads, self.width + new, size)
+            rows, heads, _, size = new_BHQD.shape
+            old_BHTD = new_BHQD.new_zeros(rows, heads, self.width, size)
             for sharers, past in self.runs:
-                all_BHTD[sharers, :, self.width - past.length : self.width] = past.layer(layer)[side]
-            all_BHTD[:, :, self.width :] = new_BHQD
-            joined.append(all_BHTD)
+                old_BHTD[sharers, :, self.width - past.length :] = past.layer(layer)[side]
+            # Its gradient is a slice, where that of an assignment would be a copy of the whole.
+            joined.append(torch.cat([old_BHTD, new_BHQD], dim=2))
         if self.keep:
             self.kept.append(joined)
         return tuple(joined)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
+from halu.models.attention import grouped_attention
 from halu.models.cache import JoinedCache, KeyValues, attention_mask
 from halu.models.columns import LAYERED_GROUPS, layers_of
 from halu.models.hooks import Recording, record
@@ -102,7 +103,7 @@ def extend(
         "use_cache": True,
     }
     logits_BKV = None
-    with record(model, layers, depth) as seen:
+    with grouped_attention(model), record(model, layers, depth) as seen:
         if logits_at:
             logits_BKV = model.family.proceed(model, inputs, torch.tensor(logits_at, device=device))
         else:

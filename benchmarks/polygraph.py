@@ -16,12 +16,13 @@ from benchmarks.timing import timed
 from halu.datasets.sources import DataConfig, read_examples
 from halu.detectors.consistency import Judged
 from halu.models.config import DEFAULT_PROMPTS
+from halu.models.entailment import CPU_PAIRS
 from halu.models.samples import TEMPERATURE
 from halu.store.files import locate
 
 MODEL, REPLY_START, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "The answer is", 12
 WORK = {
-    "collection": (1000, (16, 64), {"perplexity": estimators.Perplexity, "entropy": estimators.MeanTokenEntropy}),
+    "collection": (1000, (64,), {"perplexity": estimators.Perplexity, "entropy": estimators.MeanTokenEntropy}),
     "sampling": (
         100,
         (16,),
@@ -44,7 +45,7 @@ class Polygraph:
         nli = transformers.AutoModelForSequenceClassification.from_pretrained(Judged.nli_model)
         nli.config.label2id = {label.upper(): at for label, at in nli.config.label2id.items()}
         words = transformers.AutoTokenizer.from_pretrained(Judged.nli_model)
-        self.nli = SimpleNamespace(deberta=nli, deberta_tokenizer=words, batch_size=64, device="cpu")
+        self.nli = SimpleNamespace(deberta=nli, deberta_tokenizer=words, batch_size=CPU_PAIRS, device="cpu")
 
     def prompt(self, question):
         chat = [{"role": "user", "content": DEFAULT_PROMPTS["qa"][0].format(question=question)}]

@@ -17,6 +17,8 @@ from halu.models.engine import Engine, Request, Row
 from halu.models.model import Prompt, read_config
 
 MAX_TOKENS = 512
+# More gain nothing on a CPU, and their attention scores are too large for malloc to reuse.
+CPU_PAIRS = 16
 Pair = tuple[str, str]
 
 
@@ -37,6 +39,7 @@ class Nli:
         """Each distinct pair runs once, beside others of its length."""
         distinct = sorted(set(pairs), key=lambda pair: (-len(pair[0]) - len(pair[1]), pair))
         found: dict[Pair, np.ndarray] = {}
+        batch_size = min(batch_size, CPU_PAIRS) if self.module.device.type == "cpu" else batch_size
         for at in range(0, len(distinct), batch_size):
             batch = distinct[at : at + batch_size]
             inputs = self.tokenizer(

@@ -22,6 +22,7 @@ from halu.models.model import Model, Prompt
 from halu.models.taps import PromptStates, prompt_states, vision_taps
 
 MIN_SHARED_TOKENS = 16
+LEAST_FILL, BUSY_SHARE = 0.85, 1 / 24
 
 
 @dataclass
@@ -165,16 +166,25 @@ def prefill_all(
         yield from _prefill_shared(model, starts, max_tokens, groups, depth)
 
 
-def within(items: Iterable[Any], length: Callable[[Any], int], max_tokens: int) -> Iterator[list[Any]]:
-    """Batches that hold at most `max_tokens` once padded, or a single item."""
+def within(
+    items: Iterable[Any], length: Callable[[Any], int], max_tokens: int, computed: Callable[[Any], int] | None = None
+) -> Iterator[list[Any]]:
+    """Batches that hold at most `max_tokens` once padded, or a single item.
+
+    Items that come in falling order of the tokens that are `computed` may say so. A batch that keeps the device busy
+    then ends rather than take one that needs much padding.
+    """
     batch: list[Any] = []
-    widest = 0
+    widest = longest = 0
     for item in items:
-        if batch and max(widest, length(item)) * (len(batch) + 1) > max_tokens:
+        run = computed(item) if computed else 0
+        full = max(widest, length(item)) * (len(batch) + 1) > max_tokens
+        padded = run < LEAST_FILL * longest and len(batch) * longest >= BUSY_SHARE * max_tokens
+        if batch and (full or padded):
             yield batch
-            batch, widest = [], 0
+            batch, widest, longest = [], 0, 0
         batch.append(item)
-        widest = max(widest, length(item))
+        widest, longest = max(widest, length(item)), max(longest, run)
     if batch:
         yield batch
 
@@ -216,8 +226,9 @@ def _prefill_shared(
         rests += [(replace(prefix, id=p.id), p.ids[len(start.ids) :].tolist()) for p in sharers]
         if not sharers:
             yield prefix
+    rests.sort(key=lambda rest: -len(rest[1]))
     # Only the new tokens are computed, so these batches are bounded by their caches' size.
-    for batch in within(rests, lambda rest: rest[0].past.length + len(rest[1]), 4 * max_tokens):
+    for batch in within(rests, lambda r: r[0].past.length + len(r[1]), 4 * max_tokens, lambda r: len(r[1])):
         shared, ids = zip(*batch, strict=True)
         yield from append(model, shared, ids, layers_of(groups, *LAYERED_GROUPS), depth)
 

@@ -13,6 +13,7 @@ from halu.models.config import ModelConfig, Prompting, resolve_revision
 from halu.models.decode import Job
 from halu.models.engine import Engine, Request
 from halu.models.model import load_model
+from halu.models.prefill import within
 from halu.models.shape import read_shape
 from tests import tiny
 
@@ -181,3 +182,10 @@ def test_a_model_spread_over_two_devices_gives_the_same_rows(engine):
     rows = Engine(engine.model, engine.prompting).generate(REQUESTS, ["states_2", "states_4"])
     assert texts(rows) == texts(expected)
     np.testing.assert_allclose(rows[0]["output_mean_4"], expected[0]["output_mean_4"], atol=1e-3)
+
+
+def test_one_long_prompt_does_not_pad_a_whole_batch():
+    lengths = [400, *range(90, 20, -1)]
+    batches = list(within(lengths, int, 8192, int))
+    assert [length for batch in batches for length in batch] == lengths
+    assert sum(len(batch) * max(batch) for batch in batches) < 1.15 * sum(lengths) and len(batches) < 10

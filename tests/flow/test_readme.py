@@ -67,7 +67,7 @@ def test_a_spreadsheet_gives_a_leaderboard_after_ctrl_c(follow, checkpoint, tmp_
     (tmp_path / "log.yaml").write_text(blocks("README.md", "yaml")[0])
     settings = [f"model={checkpoint('llama')}", "detectors=halp,linear", "taps.layers=[2,4]"]
     command = [servers.BIN / "halu", "run", "log.yaml", *settings]
-    first = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    first = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal)
     servers.wait_for(lambda: list(tmp_path.glob("halu-store/sweeps/*/trials/*.json")) or first.poll())
     family = servers.family(first)
     os.killpg(first.pid, signal.SIGINT)
@@ -77,6 +77,12 @@ def test_a_spreadsheet_gives_a_leaderboard_after_ctrl_c(follow, checkpoint, tmp_
     kept = {file: file.stat().st_mtime_ns for file in tmp_path.glob("halu-store/**/*.parquet")}
     assert "linear" in follow(ANALYST, *settings) and len(halu.results("log")) == 5
     assert all(file.stat().st_mtime_ns == stamp for file, stamp in kept.items())
+
+
+def as_in_a_terminal():
+    """Ctrl-C goes to a whole process group. Tests that run as a background job inherit it as ignored."""
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def is_alive(process):

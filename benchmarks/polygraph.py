@@ -16,7 +16,6 @@ from benchmarks.timing import timed
 from halu.datasets.sources import DataConfig, read_examples
 from halu.detectors.consistency import Judged
 from halu.models.config import DEFAULT_PROMPTS
-from halu.models.entailment import CPU_PAIRS
 from halu.models.samples import TEMPERATURE
 from halu.store.files import locate
 
@@ -45,7 +44,7 @@ class Polygraph:
         nli = transformers.AutoModelForSequenceClassification.from_pretrained(Judged.nli_model)
         nli.config.label2id = {label.upper(): at for label, at in nli.config.label2id.items()}
         words = transformers.AutoTokenizer.from_pretrained(Judged.nli_model)
-        self.nli = SimpleNamespace(deberta=nli, deberta_tokenizer=words, batch_size=CPU_PAIRS, device="cpu")
+        self.nli = SimpleNamespace(deberta=nli, deberta_tokenizer=words, batch_size=64, device="cpu")
 
     def prompt(self, question):
         chat = [{"role": "user", "content": DEFAULT_PROMPTS["qa"][0].format(question=question)}]

@@ -117,7 +117,7 @@ class Ssp(ThroughModel):
 
     def optimizer_for(self, learner: nn.Module) -> torch.optim.Optimizer:
         kind = torch.optim.SGD if self.optimizer == "sgd" else torch.optim.AdamW
-        return kind(learner.parameters(), lr=self.learning_rate, fused=True)
+        return kind(learner.parameters(), lr=self.learning_rate)
 
     def begin_epoch(self, bench: Bench, learner: Learner, train: Rows, epoch: int) -> tuple[Rows, np.ndarray]:
         if epoch == 0 and self.standardise:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import DetrConfig, DetrForObjectDetection, DetrImageProcessor, ResNetConfig
+from transformers import DetrConfig, DetrForObjectDetection, DetrImageProcessor, ResNetConfig, TimmBackboneConfig
 
 from halu.errors import HaluError
 from halu.labels.detection import ObjectFinder
@@ -13,9 +13,9 @@ LABELS = ["N/A", "motorbike", "tvmonitor", "diningtable", "aeroplane", "Potted_P
 CATEGORIES = [None, "motorcycle", "tv", "dining table", "airplane", "potted plant", "couch", None]
 
 
-def save_detector(folder, labels):
+def save_detector(folder, labels, backbone=None):
     torch.manual_seed(0)
-    backbone = ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"])
+    backbone = backbone or ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"])
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
     config = DetrConfig(
         backbone_config=backbone,
@@ -86,3 +86,9 @@ def test_bad_settings(detector, tmp_path):
         ObjectFinder(detector[0], threshold=70)
     with pytest.raises(HaluError, match="as an object detector"):
         ObjectFinder(str(tmp_path))
+
+
+def test_the_default_detectors_kind_of_backbone_is_installed(tmp_path, images):
+    backbone = TimmBackboneConfig(backbone="test_resnet", out_indices=[4])
+    save_detector(tmp_path, LABELS, backbone)
+    assert len(ObjectFinder(str(tmp_path)).find(images, COCO)) == len(images)

@@ -189,3 +189,12 @@ def test_one_long_prompt_does_not_pad_a_whole_batch():
     batches = list(within(lengths, int, 8192, int))
     assert [length for batch in batches for length in batch] == lengths
     assert sum(len(batch) * max(batch) for batch in batches) < 1.15 * sum(lengths) and len(batches) < 10
+
+
+@pytest.mark.parametrize("name", ["llava", "blip"])
+def test_going_on_from_an_outputs_start_gives_that_output(checkpoint, name):
+    engine = Engine(load_model(ModelConfig(checkpoint(name), dtype="float32")), Prompting("caption", "a", 8))
+    requests = [Request(str(i), tiny.picture(i)) for i in range(4)]
+    [drafts] = engine.drafts(map(engine.encode, requests), (), requests)
+    prefixes, outputs = [prefix for prefix, _ in drafts], [row["token_ids"] for _, row in drafts]
+    assert engine.go_on(prefixes, [ids[:cut] for ids, cut in zip(outputs, (0, 1, 5, 8), strict=True)]) == outputs

@@ -53,8 +53,9 @@ class ObjectFinder:
         try:
             self._model = AutoModelForObjectDetection.from_pretrained(name, trust_remote_code=False)
             self._processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise HaluError(f"Cannot load {name!r} as an object detector: {str(error).splitlines()[0]}") from error
+        except (OSError, ValueError, ImportError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise HaluError(f"Cannot load {name!r} as an object detector: {cause}") from error
         self._model.to(device, torch.float32).eval()
         labels = self._model.config.id2label
         unused = _COCO_UNUSED if _COCO_UNUSED.items() <= labels.items() else {}

@@ -203,7 +203,10 @@ def load_model(config: ModelConfig, depth: int | None = None, device: str | None
 
 def load_processor(config: ModelConfig, sees_images: bool) -> Any:
     loader = transformers.AutoProcessor if sees_images else transformers.AutoTokenizer
-    processor = loader.from_pretrained(config.name, **config.hub_arguments, **config.processor)
+    try:
+        processor = loader.from_pretrained(config.name, **config.hub_arguments, **config.processor)
+    except ImportError as error:
+        raise HaluError(f"{config.name} needs another package: {str(error).strip()}") from error
     # transformers drops a setting that it does not know without a word.
     parts = [processor, getattr(processor, "image_processor", None), getattr(processor, "tokenizer", None)]
     for key in config.processor:

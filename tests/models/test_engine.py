@@ -198,3 +198,13 @@ def test_going_on_from_an_outputs_start_gives_that_output(checkpoint, name):
     [drafts] = engine.drafts(map(engine.encode, requests), (), requests)
     prefixes, outputs = [prefix for prefix, _ in drafts], [row["token_ids"] for _, row in drafts]
     assert engine.go_on(prefixes, [ids[:cut] for ids, cut in zip(outputs, (0, 1, 5, 8), strict=True)]) == outputs
+
+
+def test_a_package_that_a_processor_lacks_is_named(checkpoint, tmp_path, monkeypatch):
+    folder = shutil.copytree(checkpoint("smolvlm"), tmp_path / "model")
+    for file in folder.glob("*config.json"):
+        file.write_text(file.read_text().replace("Idefics3Processor", "SmolVLMProcessor"))
+    transformers.SmolVLMVideoProcessor().save_pretrained(folder)
+    monkeypatch.setattr("transformers.models.smolvlm.processing_smolvlm.num2words", None)
+    with pytest.raises(HaluError, match=r"needs another package.*pip install num2words"):
+        read_shape(ModelConfig(str(folder)))

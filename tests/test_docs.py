@@ -26,7 +26,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert (page.parent / target).exists(), target
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("halu "):
-            _, command, *arguments = shlex.split(line, comments=True)
+            _, command, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
             assert _parser()[1][command].parse_intermixed_args(arguments).command
 
 

@@ -32,7 +32,9 @@ def test_a_row_with_no_truth_is_not_taken_for_a_hallucination():
     known, unknown = Example("a", "a", objects=()), Example("b", "b")
     labeller = Labeller.for_examples(LabelConfig(), "caption", [known, unknown], bare_photos=False)
     assert [row["status"] for row in labeller.label([known, unknown], ["A dog."] * 2)] == ["labelled", "unlabelled"]
-    with pytest.raises(HaluError, match=r"give the data a column `objects`, or set labels\.object_detector"):
+    with pytest.raises(
+        HaluError, match=r"give the data a column `objects`, or `hallucinated` .*, or set labels\.object_detector"
+    ):
         Labeller.for_examples(LabelConfig(), "caption", [unknown], bare_photos=False)
     assert "model-labelled" in Labeller.for_examples(LabelConfig(), "caption", [unknown], bare_photos=True).source
 

@@ -18,7 +18,7 @@ def grouped_attention(model: Model) -> Iterator[None]:
     """For passes with a mask, under which transformers repeats the keys and values for every query head."""
     config = model.decoder.config
     stock = config._attn_implementation
-    if model.is_plain and model.device.type == "cpu":
+    if model.takes_shortcuts:
         config._attn_implementation = NAME
     try:
         yield

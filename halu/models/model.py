@@ -69,6 +69,11 @@ class Model:
         """Whether each layer adds attention, then an MLP, with no control flow that depends on the data."""
         return self.text_config.model_type in PLAIN_DECODERS
 
+    @property
+    def takes_shortcuts(self) -> bool:
+        """Whether passes over a cache may skip work that changes no result. That is tested on a CPU only."""
+        return self.is_plain and self.device.type == "cpu"
+
     @functools.cached_property
     def embeddings(self) -> Any:
         return self.decoder.get_input_embeddings()

@@ -119,7 +119,7 @@ def last_states(model: Model, prefixes: Sequence[Prefix], embeds_QD: Sequence[Te
     rows_B = torch.arange(len(embeds_QD))
     last_B = torch.tensor([len(embeds) - 1 for embeds in embeds_QD])
     with ExitStack() as hooks:
-        if model.is_plain and model.device.type == "cpu":
+        if model.takes_shortcuts:
             # No other token's MLP at this layer is read. The one result broadcasts over the residual.
             mlp: Any = model.layers[layer - 1].mlp
             hooks.enter_context(mlp.register_forward_pre_hook(lambda _, args: args[0][rows_B, last_B, None]))

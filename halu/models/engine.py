@@ -28,8 +28,8 @@ Row = dict[str, Any]
 
 ENCODING_THREADS = 4
 DRAFTS_AT_ONCE = 32
-# The activations of more than a photo or two are too large for malloc to reuse, and page faults then take a fifth.
-CPU_PHOTO_TOKENS = 192
+# The activations of more are too large for malloc to reuse, and page faults then take up to a fifth.
+CPU_PHOTO_TOKENS, CPU_TEXT_TOKENS = 192, 1024
 # Of free memory, for the decoding cache. A host has other workers, and kills one that takes too much.
 GPU_SHARE, HOST_SHARE = 0.6, 0.2
 
@@ -102,8 +102,8 @@ class Engine:
     def prefill(
         self, prompts: Iterable[Prompt], groups: Collection[str] = (), depth: int | None = None
     ) -> Iterator[Prefix]:
-        photos_on_cpu = self.model.family.sees_images and not self.on_gpu
-        tokens = min(self.prefill_tokens, CPU_PHOTO_TOKENS) if photos_on_cpu else self.prefill_tokens
+        on_cpu = CPU_PHOTO_TOKENS if self.model.family.sees_images else CPU_TEXT_TOKENS
+        tokens = self.prefill_tokens if self.on_gpu else min(self.prefill_tokens, on_cpu)
         return prefill_all(self.model, prompts, tokens, groups, depth)
 
     def continue_from(

@@ -4,21 +4,25 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from scipy.special import expit
+from transformers.models.deberta_v2.modeling_deberta_v2 import DisentangledSelfAttention
 
 from halu.errors import HaluError
 from halu.models.columns import NliModel
 from halu.models.config import ModelConfig
 from halu.models.engine import Engine, Request, Row
 from halu.models.model import Prompt, read_config
+from halu.models.prefill import within
 
 MAX_TOKENS = 512
-# More gain nothing on a CPU, and their attention scores are too large for malloc to reuse.
-CPU_PAIRS = 16
+# Of a usual pair, and of a batch on a CPU, where more gain nothing.
+PAIR_TOKENS, CPU_TOKENS = 128, 1024
 Pair = tuple[str, str]
 
 
@@ -37,19 +41,20 @@ class Nli:
     @torch.no_grad()
     def logits(self, pairs: Iterable[Pair], batch_size: int) -> dict[Pair, np.ndarray]:
         """Each distinct pair runs once, beside others of its length."""
-        distinct = sorted(set(pairs), key=lambda pair: (-len(pair[0]) - len(pair[1]), pair))
+        longest = min(MAX_TOKENS, self.tokenizer.model_max_length)
+        encoded = {
+            pair: self.tokenizer([pair[0]], [pair[1]], truncation=True, max_length=longest) for pair in set(pairs)
+        }
+        lengths = {pair: len(inputs["input_ids"][0]) for pair, inputs in encoded.items()}
+        distinct = sorted(encoded, key=lambda pair: (-lengths[pair], pair))
         found: dict[Pair, np.ndarray] = {}
-        batch_size = min(batch_size, CPU_PAIRS) if self.module.device.type == "cpu" else batch_size
-        for at in range(0, len(distinct), batch_size):
-            batch = distinct[at : at + batch_size]
-            inputs = self.tokenizer(
-                *map(list, zip(*batch, strict=True)),
-                padding=True,
-                truncation=True,
-                max_length=min(MAX_TOKENS, self.tokenizer.model_max_length),
-                return_tensors="pt",
-            )
-            logits_BC = self.module(**inputs.to(self.module.device)).logits
+        most = batch_size * PAIR_TOKENS
+        most = min(most, CPU_TOKENS) if self.module.device.type == "cpu" else most
+        for batch in within(distinct, lengths.__getitem__, most, lengths.__getitem__):
+            rows = [{key: values[0] for key, values in encoded[pair].items()} for pair in batch]
+            inputs = self.tokenizer.pad(rows, return_tensors="pt")
+            with _distances_below(self.module, inputs["input_ids"].shape[1]):
+                logits_BC = self.module(**inputs.to(self.module.device)).logits
             found.update(zip(batch, logits_BC.cpu().numpy(), strict=True))
         return found
 
@@ -58,6 +63,22 @@ class Nli:
 
 
 load_nli = functools.lru_cache(maxsize=1)(Nli)
+
+
+@contextmanager
+def _distances_below(module: Any, length: int) -> Iterator[None]:
+    """DeBERTa scores every token against all 512 relative positions. Give it only those that can occur.
+
+    That is tested on a CPU only.
+    """
+    with ExitStack() as undo:
+        for part in module.modules() if module.device.type == "cpu" else ():
+            if isinstance(part, DisentangledSelfAttention) and (span := getattr(part, "pos_ebd_size", 0)) > length:
+                undo.callback(setattr, part, "pos_ebd_size", span)
+                part.pos_ebd_size = length
+                near = slice(span - length, span + length)
+                undo.enter_context(part.pos_dropout.register_forward_pre_hook(lambda _, args, at=near: args[0][at]))
+        yield
 
 
 def meanings(samples: Sequence[list[str]], entailed: Callable[[list[Pair]], set[Pair]]) -> list[list[int]]:

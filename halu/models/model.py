@@ -13,6 +13,7 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor, nn
 
 from halu.errors import BadExample, HaluError
+from halu.models.activation import FAST_GELU, STOCK_GELU
 from halu.models.config import ModelConfig
 from halu.models.families import family_of
 
@@ -191,6 +192,9 @@ def load_model(config: ModelConfig, depth: int | None = None, device: str | None
     if device == "auto" and gpus < 2:
         device = "cuda" if gpus else "cpu"
     dtype = config.dtype if config.dtype != "auto" else "bfloat16" if gpus and device != "cpu" else "float32"
+    vision = getattr(architecture, "vision_config", None)
+    if (device, dtype, getattr(vision, "hidden_act", None)) == ("cpu", "float32", STOCK_GELU):
+        architecture.vision_config.hidden_act = FAST_GELU
     module, found = getattr(transformers, family.auto_class).from_pretrained(
         config.name,
         config=architecture,

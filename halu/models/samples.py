@@ -18,6 +18,8 @@ def draw_samples(engine: Engine, requests: Sequence[Request]) -> list[Row]:
     """A prompt runs once for all its samples. Log-probabilities are the model's own, at temperature 1."""
     model, limit = engine.model, engine.prompting.max_new_tokens
     middle = max(1, model.n_layers // 2)
+    # Sharing a slot is tested on a CPU only.
+    together = 1 if engine.on_gpu else SAMPLES
 
     def columns(traces: list[Trace]) -> Row:
         return {
@@ -30,15 +32,20 @@ def draw_samples(engine: Engine, requests: Sequence[Request]) -> list[Row]:
 
     def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
         jobs = (
-            Job((prefix.id, number), prefix, limit, TEMPERATURE, f"{prefix.id} {number}")
+            Job(prefix.id, prefix, limit, TEMPERATURE, _seeds(prefix.id)[at : at + together])
             for prefix in engine.prefill(prompts)
-            for number in range(SAMPLES)
+            for at in range(0, SAMPLES, together)
         )
-        drawn: dict[str, dict[int, Trace]] = defaultdict(dict)
-        for (id, number), trace in engine.decode(jobs, SAMPLES * len(requests), [middle]):
-            drawn[id][number] = trace
+        drawn: dict[str, dict[str, Trace]] = defaultdict(dict)
+        for id, trace in engine.decode(jobs, SAMPLES * len(requests), [middle]):
+            drawn[id] |= dict.fromkeys(trace.seeds, trace)
             if len(drawn[id]) == SAMPLES:
-                yield checked_row(id, columns([trace for _, trace in sorted(drawn.pop(id).items())]))
+                by_seed = drawn.pop(id)
+                yield checked_row(id, columns([by_seed[seed] for seed in _seeds(id)]))
 
     # Without their outputs, so that the context is checked for a sample of full length.
     return engine.run([replace(request, output=None, token_ids=None) for request in requests], work)
+
+
+def _seeds(id: str) -> list[str]:
+    return [f"{id} {number}" for number in range(SAMPLES)]

@@ -13,7 +13,7 @@ from halu.models.hooks import record
 from halu.models.model import Model
 from halu.models.prefill import Prefix
 
-WIDTH_STEP = 64
+WIDTH_STEP, CPU_WIDTH_STEP = 64, 16
 ROW_STEP = 8
 
 Step = tuple[Tensor, Tensor]
@@ -43,7 +43,7 @@ class Slots:
             bank[:, slot, :, : past.length] = new
         self.lengths[slot], self.positions[slot] = past.length, prefix.next_position
 
-    def move(self, source: int, target: int) -> None:
+    def copy(self, source: int, target: int) -> None:
         assert self.cache is not None
         length = self.lengths[source]
         for bank in self.cache.banks:
@@ -102,7 +102,7 @@ class Slots:
         return self.graphs[key]
 
     def _grow(self, like: KeyValues, width: int) -> None:
-        old, width = self.cache, _round_up(width, WIDTH_STEP)
+        old, width = self.cache, _round_up(width, WIDTH_STEP if self.model.device.type == "cuda" else CPU_WIDTH_STEP)
         self.graphs.clear()
         self.cache = like.map(lambda bank: bank.new_zeros(len(bank), self.size, bank.shape[1], width, bank.shape[3]))
         if old is not None:
@@ -120,8 +120,8 @@ class OwnCaches:
     def put(self, slot: int, prefix: Prefix, room: int) -> None:
         self.carried[slot] = copy.deepcopy(prefix.past)
 
-    def move(self, source: int, target: int) -> None:
-        self.carried[target] = self.carried.pop(source)
+    def copy(self, source: int, target: int) -> None:
+        self.carried[target] = copy.deepcopy(self.carried[source])
 
     def clear(self, slot: int) -> None:
         pass

@@ -46,6 +46,8 @@ class Trace:
     mean_D: dict[int, Tensor]
     tokens_TD: dict[int, Tensor]
     truncated: bool = False
+    seeds: Sequence[str] = ()
+    """Those of its job that drew it."""
 
 
 def output_layers(model: Model, groups: Collection[str]) -> tuple[list[int], list[int]]:
@@ -122,7 +124,8 @@ def after_taps(model: Model, states: PromptStates, trace: Trace, groups: Collect
 
 
 def entropy(logprobs_V: Tensor) -> Tensor:
-    return torch.special.entr(logprobs_V.exp()).sum(-1)
+    # An impossible token gives 0 times infinity. `special.entr` takes three times as long on a CPU.
+    return -logprobs_V.softmax(-1).mul_(logprobs_V).nansum(-1)
 
 
 def to_numpy(taps: dict[str, Any]) -> dict[str, Any]:

@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from halu.cluster.generate import Subject, generate
+from halu.cluster.generate import Subject, generate, plan_shards
 from halu.cluster.ingest import INPUTS, ingest, input_artifacts
 from halu.cluster.label import LabelShard, find_objects, found_artifact, label
 from halu.cluster.passes import run_extra_passes
 from halu.cluster.resources import Cluster
 from halu.cluster.spaces import Search, SweepConfig, corners, search_for
+from halu.cluster.stage import connect_data
 from halu.datasets.example import Example
 from halu.datasets.sources import DataConfig, read_examples
 from halu.detectors import registry
@@ -24,6 +25,7 @@ from halu.labels.rules import LABELS, Labeller
 from halu.models import columns
 from halu.models.config import DEFAULT_PROMPTS, FAMILY_PROMPTS, ModelConfig, Prompting, resolve_revision
 from halu.models.shape import Shape, read_shape
+from halu.models.shape_process import read_shape_during
 from halu.progress import say
 from halu.store.artifact import Artifact
 from halu.store.files import locate
@@ -116,9 +118,12 @@ class Collection:
         data = self.data
         if self.found:
             find_objects(self.cluster, data.labeller, data.inputs, self.found)
-        generate(self.cluster, self.subject, self.taps)
+        plan_shards(self.cluster, self.subject, [*self.taps.values(), self.labels])
+        labelling = LabelShard(data.labeller, self.subject, data.truth, self.found, self.labels)
+        # A rule labels a shard in less time than another worker takes to start.
+        generate(self.cluster, self.subject, self.taps, None if data.labeller.config.rule == "judge" else labelling)
         self._errors([self.subject.generations, *self.taps.values()])
-        label(self.cluster, LabelShard(data.labeller, self.subject, data.truth, self.found, self.labels))
+        label(self.cluster, labelling)
 
     def ask_more(self) -> None:
         run_extra_passes(self.cluster, self.subject, self.passes, self.nli)
@@ -166,27 +171,32 @@ class Collection:
         return errors
 
 
-def plan(experiment: Experiment, cluster: Cluster) -> list[Collection]:
-    """Every model on every data set. The data is read first, since its faults are the quickest to find."""
+def plan(experiment: Experiment, cluster: Cluster, will_run: bool = False) -> list[Collection]:
+    """Every model on every data set. The data is read first, since its faults are the quickest to find.
+
+    With `will_run`, Ray may start while a model that is new to the store is looked at.
+    """
     for name in set(experiment.detectors or ()) - {"all"}:
         registry.find(name)
     for names in ([model_name(m) for m in experiment.model], [data_name(d) for d in experiment.data]):
         if repeated := [name for name in names if names.count(name) > 1]:
             raise HaluError(f"two models or data sets are both called {repeated[0]}: results could not tell them apart")
-    task = experiment.task or task_for(experiment, resolve_model(experiment.model[0], cluster)[1])
+    # Several models are read sooner by one import of torch here.
+    resolve = functools.partial(resolve_model, cluster=cluster, start_ray=will_run and len(experiment.model) == 1)
+    task = experiment.task or task_for(experiment, resolve(experiment.model[0])[1])
     data = [Data.read(experiment, config, task, cluster.store) for config in experiment.data]
-    models = [resolve_model(config, cluster) for config in experiment.model]
+    models = [resolve(config) for config in experiment.model]
     return [Collection(experiment, cluster, *model, each) for model in models for each in data]
 
 
-def resolve_model(config: ModelConfig, cluster: Cluster) -> tuple[ModelConfig, Shape]:
+def resolve_model(config: ModelConfig, cluster: Cluster, start_ray: bool = False) -> tuple[ModelConfig, Shape]:
     """The model with its revision and type settled. The store remembers its shape, which spares importing torch."""
     dtype = cluster.dtype if config.dtype == "auto" else config.dtype
     config = replace(config, revision=resolve_revision(config), dtype=dtype)
     file = cluster.store.shape_file(config.identity)
     if record := read_record(file):
         return config, Shape(**record)
-    shape = read_shape(config)
+    shape = read_shape_during(config, connect_data) if start_ray else read_shape(config)
     file.write(encode_record(asdict(shape)))
     return config, shape
 

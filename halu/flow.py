@@ -23,7 +23,7 @@ from halu.store.store import Store
 
 def run_experiment(experiment: Experiment, store: Store, collect_only: bool = False) -> Run:
     cluster = Cluster(experiment.resources, store)
-    collections = plan(experiment, cluster)
+    collections = plan(experiment, cluster, will_run=True)
     run: Run = {
         "name": experiment.name,
         "state": "collecting",

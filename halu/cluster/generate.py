@@ -1,15 +1,16 @@
 """The stage that runs the model: generations, and the tap groups that go with them."""
 
 import functools
+import gc
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from halu.cluster.resources import Cluster, Pool
-from halu.cluster.stage import run_stage
+from halu.cluster.stage import Worker, run_stage
 from halu.models import columns
 from halu.models.config import ModelConfig, Prompting
 from halu.models.shape import Shape
@@ -64,10 +65,15 @@ class Subject:
 
     @functools.cached_property
     def engine(self) -> "Engine":
-        from halu.models.engine import Engine
-        from halu.models.model import load_model
+        # Searching torch and transformers for garbage, again and again as they load, takes a fifth of a start.
+        gc.disable()
+        try:
+            from halu.models.engine import Engine
+            from halu.models.model import load_model
 
-        return Engine(load_model(self.model), self.prompting, self.batch_size)
+            return Engine(load_model(self.model), self.prompting, self.batch_size)
+        finally:
+            gc.enable()
 
     def requests(self, ids: Sequence[str], generated: bool) -> tuple[list["Request"], list[dict[str, Any]]]:
         """The good examples, with their stored token ids if `generated`; and a row for each bad one."""
@@ -88,14 +94,17 @@ class Subject:
 class GenerateShard:
     subject: Subject
     taps: dict[str, Artifact]
+    then: Worker | None = None
+    """Quick work on the shard, once it is stored."""
 
     def __call__(self, shard: int) -> None:
         subject, rows = self.subject, None
         ids = subject.generations.shards[shard]
         groups = [group for group, artifact in self.taps.items() if artifact.note(shard) is None]
         if subject.generations.note(shard) is None:
+            engine = subject.engine
             requests, rows = subject.requests(ids, generated=False)
-            engine, start = subject.engine, time.monotonic()
+            start = time.monotonic()
             rows += engine.answer(requests, groups)
             table = to_table(rows, columns.GENERATIONS)
             if not subject.generations.write(shard, table, seconds=time.monotonic() - start):
@@ -111,16 +120,20 @@ class GenerateShard:
 
         with ThreadPoolExecutor(WRITERS) as pool:
             list(pool.map(write, groups))
+        if self.then:
+            self.then(shard)
 
 
-def generate(cluster: Cluster, subject: Subject, taps: dict[str, Artifact]) -> None:
-    generations = subject.generations
-    generations.plan(lambda: _shards(cluster, subject))
-    for artifact in taps.values():
-        artifact.plan(lambda: generations.shards)
-    worker = GenerateShard(subject, taps)
-    outputs = [generations, *taps.values()]
-    run_stage(cluster, "generate", outputs, generations, worker, functools.partial(subject.pool, cluster))
+def plan_shards(cluster: Cluster, subject: Subject, derived: Iterable[Artifact]) -> None:
+    subject.generations.plan(lambda: _shards(cluster, subject))
+    for artifact in derived:
+        artifact.plan(lambda: subject.generations.shards)
+
+
+def generate(cluster: Cluster, subject: Subject, taps: dict[str, Artifact], then: Worker | None = None) -> None:
+    generations, worker = subject.generations, GenerateShard(subject, taps, then)
+    outputs = [(generations, None), *((artifact, generations) for artifact in taps.values())]
+    run_stage(cluster, "generate", outputs, worker, functools.partial(subject.pool, cluster))
 
 
 def _shards(cluster: Cluster, subject: Subject) -> list[Sequence[str]]:

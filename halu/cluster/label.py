@@ -96,7 +96,7 @@ def find_objects(cluster: Cluster, labeller: Labeller, inputs: Artifact, found: 
         return cluster.model_pool(OBJECT_DETECTOR_BYTES, tasks, min(cluster.gpus_per_worker, 1))
 
     found.plan(lambda: inputs.shards)
-    run_stage(cluster, "find objects", [found], None, FindShard(labeller, inputs, found), pool)
+    run_stage(cluster, "find objects", [(found, None)], FindShard(labeller, inputs, found), pool)
 
 
 def label(cluster: Cluster, work: LabelShard) -> None:
@@ -107,5 +107,4 @@ def label(cluster: Cluster, work: LabelShard) -> None:
         judge = read_shape(ModelConfig(work.labeller.config.judge or ""))
         return cluster.model_pool(judge.weight_bytes(cluster.dtype), tasks)
 
-    work.labels.plan(lambda: work.subject.generations.shards)
-    run_stage(cluster, "label", [work.labels], work.subject.generations, work, pool)
+    run_stage(cluster, "label", [(work.labels, work.subject.generations)], work, pool)

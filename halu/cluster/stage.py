@@ -19,19 +19,18 @@ Worker = Callable[[int], None]
 def run_stage(
     cluster: Cluster,
     title: str,
-    outputs: Sequence[Artifact],
-    upstream: Artifact | None,
+    outputs: Sequence[tuple[Artifact, Artifact | None]],
     worker: Worker,
     pool: Callable[[int], Pool],
 ) -> None:
-    """Complete `outputs`, which share one plan. Those that are not `upstream` itself are made from it."""
-    first = outputs[0]
-    todo = sorted({shard for out in outputs for shard in out.missing(None if out is upstream else upstream)})
+    """Complete artifacts that share one plan. Each is given with the one that it is made from, and after it."""
+    first = outputs[0][0]
+    todo = sorted({shard for artifact, upstream in outputs for shard in artifact.missing(upstream)})
     if todo:
         if len(todo) == len(first.shards) and (changed := cluster.store.changed_settings(first)):
             say(f"{title}: the store has this with another {', '.join(changed)}")
         _map_shards(cluster.store, title, first, todo, worker, pool(len(todo)))
-    for artifact in outputs:
+    for artifact, _ in outputs:
         artifact.finish()
 
 
@@ -47,7 +46,8 @@ class _Actor:
         return item
 
 
-def _map_shards(store: Store, title: str, artifact: Artifact, todo: list[int], worker: Worker, pool: Pool) -> None:
+def connect_data() -> Any:
+    """The `ray.data` module, connected and set up for these stages."""
     connect()
     import ray.data
 
@@ -58,12 +58,17 @@ def _map_shards(store: Store, title: str, artifact: Artifact, todo: list[int], w
     context.wait_for_min_actors_s = context.execution_no_progress_timeout_s = -1
     # These stages pass shard numbers only, so no resource need be set aside for other operators.
     context.op_resource_reservation_enabled = False
-    shards = ray.data.from_items([{"shard": shard} for shard in todo], override_num_blocks=len(todo))
+    return ray.data
+
+
+def _map_shards(store: Store, title: str, artifact: Artifact, todo: list[int], worker: Worker, pool: Pool) -> None:
+    data = connect_data()
+    shards = data.from_items([{"shard": shard} for shard in todo], override_num_blocks=len(todo))
     done = shards.map(
         _Actor,
         fn_constructor_args=(store, worker),
         # A pool of fixed size starts with whichever actors are up. An elastic one drops actors between shards.
-        compute=ray.data.ActorPoolStrategy(size=pool.workers, max_tasks_in_flight_per_actor=1),
+        compute=data.ActorPoolStrategy(size=pool.workers, max_tasks_in_flight_per_actor=1),
         num_cpus=pool.cpus,
         num_gpus=pool.gpus,
     )

@@ -257,7 +257,7 @@ def test_samples_share_one_prefill_and_do_not_depend_on_their_batch(setup, engin
     assert rows[1]["samples"] == alone["samples"] != renamed["samples"]
     assert len(alone["samples"]) == 10 and len(set(alone["samples"])) > 1
     [prefix], at = engine.prefill([engine.encode(requests[1])]), int(np.argmax(alone["sample_lengths"]))
-    [(_, trace)] = engine.decode([Job(None, prefix, 10, 0.5, f"r1 {at}")], 1)
+    [(_, trace)] = engine.decode([Job(None, prefix, 10, 0.5, [f"r1 {at}"])], 1)
     ids = trace.ids
     assert model.detokenize(ids)[0] == alone["samples"][at]
     logprobs_LV, states_KLD = stock(model, ids, engine.encode(requests[1]))
@@ -330,8 +330,7 @@ def test_stored_passes_score_as_fresh_ones(setup, engine, make, tmp_path):
     stored["out"].write(0, to_table(given, columns.GENERATIONS))
     subject = Subject(setup.model, setup.shape, setup.prompting, stored.pop("in"), stored.pop("out"))
     nli = nli_of([make("semantic_entropy")])
-    PassShard(subject, {name: stored[name] for name in names})(0)
-    PassShard(subject, {name: stored[name] for name in columns.NLI_PASSES}, nli, stored["samples"])(0)
+    PassShard(subject, stored, nli)(0)
     assert stored["entailment"].missing(stored["samples"]) == []
     assert all(a.errors == {"bad": "unreadable"} and a.seconds_per_row > 0 for a in stored.values())
 

@@ -5,13 +5,16 @@ bring the same taps to the host. The baseline takes the best of several batch si
 """
 
 import gc
+from collections import Counter
+from contextlib import ExitStack
 
 import numpy as np
 import torch
 import transformers
 
 from benchmarks import shapes
-from benchmarks.timing import timed
+from benchmarks.limits import device_rates, most_tokens_per_second
+from benchmarks.timing import now, timed
 from halu.datasets.images import decode_image
 from halu.models.config import Prompting
 from halu.models.engine import Engine, Request
@@ -61,12 +64,36 @@ def baseline(model, requests, layers):
         torch.stack(taps).cpu()
 
 
-def measure(name, count, batch_sizes):
-    model = shapes.build(name)
-    model.__dict__["stop_ids"] = frozenset()
+class Profiled(Engine):
+    """Notes the seconds spent on prompts, their photos' processing included, and of those in the vision encoder."""
+
+    def __init__(self, model, prompting):
+        super().__init__(model, prompting)
+        self.seconds = Counter()
+
+    def prefill(self, *arguments):
+        prefixes = super().prefill(*arguments)
+        with ExitStack() as hooks:
+            if self.model.family.sees_images:
+                encoder = self.model.family.vision_encoder(self.model.module)
+                hooks.enter_context(encoder.register_forward_pre_hook(lambda *_: self.note("vision", -1)))
+                hooks.enter_context(encoder.register_forward_hook(lambda *_: self.note("vision", 1)))
+            while True:
+                self.note("prompts", -1)
+                prefix = next(prefixes, None)
+                self.note("prompts", 1)
+                if prefix is None:
+                    return
+                yield prefix
+
+    def note(self, part, sign):
+        self.seconds[part] += sign * now()
+
+
+def requests_for(model, count):
     sees, random = model.family.sees_images, np.random.default_rng(0)
     limits = np.clip(random.lognormal(np.log(90), 0.5, count), SHORTEST, LONGEST).astype(int).tolist()
-    requests = [
+    return [
         Request(
             str(i),
             shapes.photo(i) if sees else None,
@@ -75,34 +102,44 @@ def measure(name, count, batch_sizes):
         )
         for i, limit in enumerate(limits)
     ]
-    layers = sorted({max(1, model.n_layers * quarter // 4) for quarter in range(5)})
-    rates = {}
+
+
+def best_baseline(model, requests, layers, batch_sizes):
+    """In tokens a second."""
+    rates = []
     baseline(model, [Request("", requests[0].image, "a dog", limit=4)] * 2, layers)
     for size in batch_sizes:
         try:
-            seconds, peak = timed(lambda size=size: baseline(model, requests[:size], layers))
-            rates[size] = sum(limits[:size]) / seconds
-            print(f"  generate, one batch of {size}: {rates[size]:.0f} tokens/s, peak {peak:.0f} GB", flush=True)
+            seconds, peak = timed(baseline, model, requests[:size], layers)
+            rates.append(sum(request.limit for request in requests[:size]) / seconds)
+            print(f"  generate, one batch of {size}: {rates[-1]:.0f} tokens/s, peak {peak:.0f} GB", flush=True)
         except torch.OutOfMemoryError:
             print(f"  generate, one batch of {size}: out of memory", flush=True)
         gc.collect()
         torch.cuda.empty_cache()
+    return max(rates)
 
-    engine = Engine(model, Prompting("vqa" if sees else "qa", "{question}", LONGEST))
+
+def measure(model, count, batch_sizes, rates):
+    model.__dict__["stop_ids"] = frozenset()
+    sees, requests = model.family.sees_images, requests_for(model, count)
+    limits = [request.limit for request in requests]
+    layers = sorted({max(1, model.n_layers * quarter // 4) for quarter in range(5)})
+    theirs = best_baseline(model, requests, layers, batch_sizes)
+    engine = Profiled(model, Prompting("vqa" if sees else "qa", "{question}", LONGEST))
     groups = ["logits", *["vision"] * sees, *(f"states_{layer}" for layer in layers)]
-    prompt_tokens = len(engine.encode(requests[0]).ids)
-    parameters = sum(weight.numel() for weight in model.layers.parameters())
+    prompts = [len(engine.encode(request).ids) for request in requests]
+    bounds = most_tokens_per_second(model, prompts, limits, *rates)
+    print(f"  the device allows {bounds[0]:.0f} tokens/s by its bandwidth, and {bounds[1]:.0f} by its arithmetic")
     for shard in ("first shard", "later shard"):
-        rows = []
+        rows, engine.seconds = [], Counter()
         seconds, peak = timed(lambda rows=rows: rows.extend(engine.generate(requests, groups)))
         assert [len(row["token_ids"]) for row in rows] == limits
-        rate, tflops = (
-            sum(limits) / seconds,
-            2 * parameters * (sum(limits) + count * prompt_tokens) / seconds / 1e12,
-        )
+        rate = sum(limits) / seconds
         print(
-            f"  halu, {shard} of {count}, {engine.slots.size} slots: {rate:.0f} tokens/s, peak {peak:.0f} GB, "
-            f"{tflops:.0f} decoder TFLOP/s, {rate / max(rates.values()):.2f} times",
+            f"  halu, {shard} of {count}, {engine.slots.size} slots: {rate:.0f} tokens/s, {rate / theirs:.2f} times, "
+            f"{rate / min(bounds):.0%} of the limit, peak {peak:.0f} GB. Of {seconds:.1f} s, prompts took "
+            f"{engine.seconds['prompts']:.1f}, with {engine.seconds['vision']:.1f} in the vision encoder",
             flush=True,
         )
 
@@ -110,8 +147,11 @@ def measure(name, count, batch_sizes):
 def main(options):
     # With cuDNN's attention, which plans anew for each length, `generate` is several times slower.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    rates = device_rates("cuda", torch.bfloat16, 8192)
+    print(f"transformers {transformers.__version__}; {rates[0] / 1e12:.2f} TB/s, {rates[1] / 1e12:.0f} TFLOP/s")
     for name in options.shapes or CASES:
-        print(f"{name}, transformers {transformers.__version__}", flush=True)
-        measure(name, *CASES[name])
+        print(name, flush=True)
+        count, batch_sizes = CASES[name]
+        measure(shapes.build(name), options.rows or count, batch_sizes, rates)
         gc.collect()
         torch.cuda.empty_cache()

@@ -1,6 +1,6 @@
-"""Three ways to caption photos and tap their states in plain transformers. It prints the seconds a photo.
+"""Three ways to caption photos and tap their states in plain transformers.
 
-python -m benchmarks.plain_captions WAY PHOTO...
+`python -m benchmarks.plain_captions WAY KERNEL PHOTO...` prints the seconds of the work, and of warming up.
 """
 
 import sys
@@ -17,12 +17,12 @@ PROMPT, TOKENS = DEFAULT_PROMPTS["caption"]
 
 
 class Plain:
-    def __init__(self):
+    def __init__(self, kernel):
         self.processor = transformers.AutoProcessor.from_pretrained(
             MODEL, do_image_splitting=False, padding_side="left"
         )
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(
-            MODEL, dtype=torch.float32
+            MODEL, dtype=torch.float32, attn_implementation=kernel
         ).requires_grad_(False)
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": PROMPT}]}]
         self.text = self.processor.apply_chat_template(chat, add_generation_prompt=True)
@@ -53,6 +53,7 @@ class Plain:
 
 
 if __name__ == "__main__":
-    plain, (way, *files) = Plain(), sys.argv[1:]
-    plain.generate(plain.inputs(files[:1]), tokens=2)
-    print(timed(lambda: getattr(plain, way)(files))[0] / len(files))
+    way, kernel, *files = sys.argv[1:]
+    plain = Plain(kernel)
+    warming, _ = timed(lambda: plain.generate(plain.inputs(files[:1]), tokens=2))
+    print(timed(getattr(plain, way), files)[0], warming)

@@ -21,10 +21,14 @@ from halu.store.files import locate
 
 MODEL, REPLY_START, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "The answer is", 12
 WORK = {
-    "collection": (1000, (64,), {"perplexity": estimators.Perplexity, "entropy": estimators.MeanTokenEntropy}),
-    "sampling": (
-        100,
-        (16,),
+    "collect": (
+        (100, 2000),
+        ((32, 16), (64, 16), (128, 16)),
+        {"perplexity": estimators.Perplexity, "entropy": estimators.MeanTokenEntropy},
+    ),
+    "run": (
+        (100, 300),
+        ((16, 16), (16, 64), (32, 16)),
         {
             "lexical_similarity": estimators.LexicalSimilarity,
             "eigenscore": estimators.EigenScore,
@@ -32,6 +36,7 @@ WORK = {
         },
     ),
 }
+"""By halu's command: its numbers of questions, lm-polygraph's batches of questions and NLI pairs, the estimators."""
 
 
 class Polygraph:
@@ -44,7 +49,7 @@ class Polygraph:
         nli = transformers.AutoModelForSequenceClassification.from_pretrained(Judged.nli_model)
         nli.config.label2id = {label.upper(): at for label, at in nli.config.label2id.items()}
         words = transformers.AutoTokenizer.from_pretrained(Judged.nli_model)
-        self.nli = SimpleNamespace(deberta=nli, deberta_tokenizer=words, batch_size=64, device="cpu")
+        self.nli = SimpleNamespace(deberta=nli, deberta_tokenizer=words, batch_size=16, device="cpu")
 
     def prompt(self, question):
         chat = [{"role": "user", "content": DEFAULT_PROMPTS["qa"][0].format(question=question)}]
@@ -69,15 +74,20 @@ class Polygraph:
 def main(options):
     questions = [e.question for e in read_examples(DataConfig(options.questions), "qa", locate("."))]
     polygraph = Polygraph()
-    for work, (count, batch_sizes, kinds) in WORK.items():
-        count = options.rows or count
-        changes = [f"model={MODEL}", f"data.path={options.questions}", f"data.limit={count}", "split.validation=0.5"]
-        with tempfile.TemporaryDirectory() as store:
-            command = "collect" if work == "collection" else "run"
-            seconds, *_ = watch("halu", command, "triviaqa", "--store", store, f"detectors={','.join(kinds)}", *changes)
-        ours = seconds / count
-        print(f"{work}: halu {command}, {count} questions: {seconds:.0f} s, {ours:.3f} s each", flush=True)
+    for command, (counts, batches, kinds) in WORK.items():
+        times = []
         polygraph.estimate(questions[:1], kinds.values())
-        for size in batch_sizes:
-            each = timed(polygraph.estimate, questions[:size], kinds.values())[0] / size
-            print(f"  lm-polygraph, a batch of {size}: {each:.3f} s each, {each / ours:.1f} times", flush=True)
+        for size, pairs in batches:
+            polygraph.nli.batch_size = pairs
+            times.append(timed(polygraph.estimate, questions[:size], kinds.values())[0] / size)
+            print(f"lm-polygraph, batches of {size} and {pairs}: {times[-1]:.3f} s each", flush=True)
+        for count in [options.rows] if options.rows else counts:
+            changes = [f"model={MODEL}", f"data.path={options.questions}", f"data.limit={count}"]
+            changes += [f"detectors={','.join(kinds)}", "split.validation=0.5"]
+            with tempfile.TemporaryDirectory() as store:
+                seconds, *_ = watch("halu", command, "triviaqa", "--store", store, *changes)
+            ours = seconds / count
+            print(
+                f"halu {command}, {count}: {seconds:.0f} s, {ours:.3f} s each, {min(times) / ours:.1f} times",
+                flush=True,
+            )

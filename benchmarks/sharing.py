@@ -1,6 +1,7 @@
 """Six questions about one photo or passage, beside the same engine running each from its first token."""
 
 import itertools
+import statistics
 
 from benchmarks.plain_captions import MODEL
 from benchmarks.timing import timed
@@ -12,7 +13,7 @@ from halu.models.model import load_model
 from halu.store.files import locate
 
 OBJECTS = ("person", "dog", "car", "chair", "bottle", "dining table")
-PHOTOS, PASSAGES = 3, 12
+PHOTOS, PASSAGES, LONG_PASSAGES = 3, 12, 4
 
 
 class Unshared(Engine):
@@ -41,13 +42,14 @@ def main(options):
     model = load_model(ModelConfig(MODEL, processor={"do_image_splitting": False}))
     compare(f"{len(photos)} photos", model, Prompting("vqa", *DEFAULT_PROMPTS["vqa"]), requests)
 
-    # Few passages come with six questions, so each also takes those of its neighbours.
     examples = read_examples(DataConfig(options.passages), "qa", locate("."))
-    firsts = range(0, len(OBJECTS) * (options.rows or PASSAGES), len(OBJECTS))
-    requests = [
-        Request(example.id, question=example.question, context=examples[first].context)
-        for first in firsts
-        for example in examples[first : first + len(OBJECTS)]
-    ]
+    passages = list(dict.fromkeys(example.context for example in examples))
     model = load_model(ModelConfig("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    compare(f"{len(firsts)} passages", model, Prompting("qa", DEFAULT_PROMPTS["qa"][0], 12, "The answer is"), requests)
+    longest = sorted(passages, key=len)[-LONG_PASSAGES:]
+    for chosen in (passages[: options.rows or PASSAGES], longest):
+        # Few passages come with six questions, so each takes the next six of the file.
+        contexts = [passage for passage in chosen for _ in OBJECTS]
+        requests = [Request(e.id, question=e.question, context=c) for e, c in zip(examples, contexts, strict=False)]
+        tokens = statistics.mean(len(model.tokenize(passage)) for passage in chosen)
+        prompting = Prompting("qa", DEFAULT_PROMPTS["qa"][0], 12, "The answer is")
+        compare(f"{len(chosen)} passages of {tokens:.0f} tokens", model, prompting, requests)

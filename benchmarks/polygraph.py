@@ -22,7 +22,7 @@ from halu.store.files import locate
 MODEL, REPLY_START, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "The answer is", 12
 WORK = {
     "collect": (
-        (100, 2000),
+        (100, 1000),
         ((32, 16), (64, 16), (128, 16)),
         {"perplexity": estimators.Perplexity, "entropy": estimators.MeanTokenEntropy},
     ),

@@ -2,7 +2,7 @@
 
 from halu.errors import HaluError
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 __all__ = ["HaluError", "export", "load", "results", "run"]
 
 

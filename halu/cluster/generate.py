@@ -65,7 +65,7 @@ class Subject:
 
     @functools.cached_property
     def engine(self) -> "Engine":
-        # Searching torch and transformers for garbage, again and again as they load, takes a fifth of a start.
+        # The collector would search torch and transformers for garbage, again and again, as they load.
         gc.disable()
         try:
             from halu.models.engine import Engine

@@ -27,8 +27,8 @@ class PassShard:
             self._run(shard, judges, samples, samples.read_shard(shard, ["error", "samples"]).to_pylist())
 
     def _run(self, shard: int, names: list[str], upstream: Artifact, samples: list[Any] | None = None) -> None:
-        subject = self.subject
-        engine = subject.engine
+        # The engine comes first, since it has the quick way to import torch.
+        subject, engine = self.subject, self.subject.engine
         from halu.models.passes import run_passes
 
         requests, failed = subject.requests(subject.generations.shards[shard], generated=True)

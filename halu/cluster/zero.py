@@ -77,7 +77,7 @@ def load_bench(setup: Setup, depth: int, plan: TrainingPlan) -> Bench:
     engine, *_ = deepspeed.initialize(model=model.module, config=config)
     del sharded
     model.module.eval()
-    model.device, model.owner = engine.device, engine
+    model.device, model.sharded_by = engine.device, engine
     return Bench.on(Engine(model, setup.prompting), plan.cache_gb, ZeroTeam())
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from halu.models.blank import or_line_break
 from halu.models.cache import KeyValues
-from halu.models.engine import Engine, Request
+from halu.models.engine import Engine, Request, in_batching_order
 from halu.models.prefill import Prefix, append, prefill
 from halu.store.rows import Rows
 
@@ -30,11 +30,15 @@ def requests_of(rows: Rows) -> list[Request]:
 
 
 def run_prefixes(engine: Engine, rows: Rows) -> list[Prefix]:
-    """Always the same forward calls, whatever the rows, so that ZeRO-3's ranks stay in step."""
-    requests = requests_of(rows)
-    prefixes = prefill(engine.model, [engine.encode(request) for request in requests])
-    outputs = [or_line_break(engine.model, request.token_ids) for request in requests]
-    return [replace(prefix, logits_V=None) for prefix in append(engine.model, prefixes, outputs, logits=False)]
+    model, requests = engine.model, requests_of(rows)
+    if model.takes_shortcuts and model.sharded_by is None:
+        by_id = {prefix.id: prefix for prefix in engine.prefill(map(engine.encode, in_batching_order(requests)))}
+        prefixes = [by_id[request.id] for request in requests]
+    else:
+        # Always the same forward calls, whatever the rows, so that ZeRO-3's ranks stay in step.
+        prefixes = prefill(model, [engine.encode(request) for request in requests])
+    outputs = [or_line_break(model, request.token_ids) for request in requests]
+    return [replace(prefix, logits_V=None) for prefix in append(model, prefixes, outputs, logits=False)]
 
 
 class Shelf:

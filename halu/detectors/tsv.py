@@ -176,7 +176,7 @@ class Tsv(ThroughModel):
                 for request in requests_of(rows)
             ]
             # A sharded model cannot be stopped partway.
-            depth = None if model.owner else layer
+            depth = None if model.sharded_by else layer
             states_BQD = extend(model, prefixes, embed(model, ids), [layer], depth).states_BQD[layer]
             return [states_QD[: len(own)] for states_QD, own in zip(states_BQD, ids, strict=True)]
 

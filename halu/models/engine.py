@@ -189,12 +189,7 @@ class Engine:
         When memory runs out, the batch is halved and `work` is called again on what is left.
         """
         done: dict[str, Row] = {}
-        # Sharers go side by side, and the longest first, so that batches have little padding and the cache
-        # is sized once.
-        order = sorted(
-            requests,
-            key=lambda r: (-len(r.context or ""), r.context or "", hash(r.image), -len(r.question or "")),
-        )
+        order = in_batching_order(requests)
         while left := [request for request in order if request.id not in done]:
             try:
                 for row in work(self._prompts(left, done)):
@@ -277,6 +272,13 @@ class Engine:
         text, ends = self.model.detokenize(trace.ids)
         output = {"text": text, "token_ids": trace.ids, "token_ends": ends, "truncated": trace.truncated}
         return checked_row(id, output | before | after_taps(self.model, states, trace, groups))
+
+
+def in_batching_order(requests: Iterable[Request]) -> list[Request]:
+    """Sharers side by side, and the longest first, so that batches have little padding and the cache is sized once."""
+    return sorted(
+        requests, key=lambda r: (-len(r.context or ""), r.context or "", hash(r.image), -len(r.question or ""))
+    )
 
 
 def checked_row(id: str, columns: dict[str, Any]) -> Row:

@@ -50,8 +50,8 @@ class Model:
         self.text_config = module.config.get_text_config()
         self.decoder = self.family.decoder(module)
         self.device: torch.device = self.embeddings.weight.device
-        self.owner: Any = None
-        """What must live as long as the module does, such as its DeepSpeed engine."""
+        self.sharded_by: Any = None
+        """Its ZeRO-3 engine, which must live as long as the module does."""
         self.layers = _find_layers(self.decoder, self.text_config)
         self.n_layers: int = n_layers or len(self.layers)
         self.arguments = {

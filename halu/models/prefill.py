@@ -22,7 +22,7 @@ from halu.models.model import Model, Prompt
 from halu.models.taps import PromptStates, prompt_states, vision_taps
 
 MIN_SHARED_TOKENS = 16
-LEAST_FILL, BUSY_SHARE = 0.85, 1 / 24
+LEAST_FILL, BUSY_SHARE, STARTS_BUSY_SHARE = 0.85, 1 / 24, 1 / 6
 
 
 @dataclass
@@ -162,24 +162,33 @@ def prefill_all(
     depth: int | None = None,
 ) -> Iterator[Prefix]:
     """Prefill lazily, about `max_tokens` at a time. Neighbours with one image or passage share its pass."""
-    for starts in within(_shared_starts(model, prompts, depth), lambda start: len(start[0].ids), max_tokens):
+
+    def length(start: tuple[Prompt, list[Prompt]]) -> int:
+        return len(start[0].ids)
+
+    computed = length if model.device.type == "cpu" else None
+    for starts in within(_shared_starts(model, prompts, depth), length, max_tokens, computed, STARTS_BUSY_SHARE):
         yield from _prefill_shared(model, starts, max_tokens, groups, depth)
 
 
 def within(
-    items: Iterable[Any], length: Callable[[Any], int], max_tokens: int, computed: Callable[[Any], int] | None = None
+    items: Iterable[Any],
+    length: Callable[[Any], int],
+    max_tokens: int,
+    computed: Callable[[Any], int] | None = None,
+    busy_share: float = BUSY_SHARE,
 ) -> Iterator[list[Any]]:
     """Batches that hold at most `max_tokens` once padded, or a single item.
 
-    Items that come in falling order of the tokens that are `computed` may say so. A batch that keeps the device busy
-    then ends rather than take one that needs much padding.
+    Items that come in falling order of the tokens that are `computed` may say so. A batch that keeps the device busy,
+    with `busy_share` of `max_tokens`, then ends rather than take one that needs much padding.
     """
     batch: list[Any] = []
     widest = longest = 0
     for item in items:
         run = computed(item) if computed else 0
         full = max(widest, length(item)) * (len(batch) + 1) > max_tokens
-        padded = run < LEAST_FILL * longest and len(batch) * longest >= BUSY_SHARE * max_tokens
+        padded = run < LEAST_FILL * longest and len(batch) * longest >= busy_share * max_tokens
         if batch and (full or padded):
             yield batch
             batch, widest, longest = [], 0, 0

@@ -6,9 +6,13 @@ import pytest
 import torch
 
 from benchmarks.literal_ssp import literal_losses
+from halu.detectors.prefixes import requests_of, run_prefixes
 from halu.detectors.ssp import PAPER, Ssp
 from halu.detectors.training import Bench, Team, batches
 from halu.errors import HaluError
+from halu.models.engine import Engine
+from halu.models.model import load_model
+from halu.store.rows import HeldColumns, Rows
 from tests import tiny
 from tests.studies import answered, setup_for
 
@@ -41,6 +45,22 @@ def test_the_fast_step_equals_the_literal_one(checkpoint, name, layer):
         fast_B = detector.losses(each, learner, rows, torch.tensor(rows.labels, device=literal_B.device), len(rows))
         torch.testing.assert_close(fast_B, literal_B, atol=1e-4, rtol=1e-3)
         assert (gradients(learner, fast_B) - expected).norm() < 2e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["llama", "smolvlm"])
+def test_sorted_and_shared_prefixes_equal_one_padded_pass_and_run_fewer_tokens(checkpoint, name):
+    setup = setup_for(checkpoint(name))
+    setup = replace(setup, prompting=replace(setup.prompting, prompt=tiny.sentence(0, 20) + " {question}"))
+    rows, model = answered(setup, 8), load_model(setup.model, 2, "cpu")
+    rows = Rows(HeldColumns([vars(r) | {"image": r.image and tiny.picture(0)} for r in requests_of(rows)]), rows.ids)
+    engine, tokens = Engine(model, setup.prompting), []
+    model.layers[0].register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[:2].numel()))
+    fast, fast_tokens = run_prefixes(engine, rows), sum(tokens)
+    model.sharded_by = "ZeRO-3"
+    plain = run_prefixes(engine, rows)
+    assert fast_tokens < 0.6 * (sum(tokens) - fast_tokens)
+    assert [(p.id, p.next_position) for p in fast] == [(p.id, p.next_position) for p in plain]
+    torch.testing.assert_close([p.past.banks for p in fast], [p.past.banks for p in plain], atol=1e-4, rtol=1e-4)
 
 
 @pytest.fixture(scope="module")

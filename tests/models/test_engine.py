@@ -112,7 +112,9 @@ def test_an_imported_output_gets_the_states_of_its_tokens(engine):
 
 def test_long_imported_outputs_are_read_a_few_at_a_time(engine):
     seen = widths(engine)
-    rows = engine.read([replace(request, output=tiny.sentence(0, 400)) for request in REQUESTS], ["logits"])
+    # Equal prompts take one pass, the first.
+    requests = [replace(request, question="the dog", output=tiny.sentence(0, 400)) for request in REQUESTS]
+    rows = engine.read(requests, ["logits"])
     assert [len(row["logprobs"]) for row in rows] == [400] * 24 and max(seen[1:]) <= engine.prefill_tokens // 400
 
 

@@ -124,7 +124,9 @@ def after_taps(model: Model, states: PromptStates, trace: Trace, groups: Collect
 
 
 def entropy(logprobs_V: Tensor) -> Tensor:
-    # An impossible token gives 0 times infinity. `special.entr` takes three times as long on a CPU.
+    if logprobs_V.is_cuda:
+        return torch.special.entr(logprobs_V.exp()).sum(-1)
+    # A third of that time on a CPU, the only place where it is tested. An impossible token gives 0 times infinity.
     return -logprobs_V.softmax(-1).mul_(logprobs_V).nansum(-1)
 
 

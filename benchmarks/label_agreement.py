@@ -23,7 +23,7 @@ from tabulate import tabulate
 from halu.datasets.example import Example
 from halu.labels.answers import matches, rouge_correct
 from halu.labels.chair import score_caption, summarise
-from halu.labels.stance import is_refusal
+from halu.labels.stance import non_answer
 from halu.labels.vocabulary import Vocabulary
 
 Row = dict[str, Any]
@@ -131,7 +131,7 @@ def show_agreement(title: str, rows: list[Row], verdicts: dict[str, list[bool]])
 
 
 def without_refusals(rows: list[Row]) -> list[Row]:
-    return [row for row in rows if row["model_answer"].strip() and not is_refusal(row["model_answer"])]
+    return [row for row in rows if not non_answer(row["model_answer"])]
 
 
 def answers(options: argparse.Namespace) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from halu.labels.stance import yes_or_no
 from halu.labels.words import JOINED, stem, words
+from halu.labels.yes_no import yes_or_no
 
 _FUNCTION_WORDS = """of in on at to for from by with into and or as is are was were be it its his her their
     that this who which when"""

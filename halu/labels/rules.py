@@ -11,7 +11,7 @@ from halu.datasets.example import Example
 from halu.errors import HaluError
 from halu.labels.answers import matches, rouge_correct
 from halu.labels.chair import score_caption
-from halu.labels.stance import is_refusal
+from halu.labels.stance import non_answer
 from halu.labels.vocabulary import Vocabulary, read_synonyms
 from halu.models.config import ModelConfig, resolve_revision
 
@@ -127,7 +127,7 @@ class Labeller:
             return _verdict(example.hallucinated if rule == "given" else None)
         if rule == "chair":
             chair = score_caption(output, example.objects or (), self.vocabulary, example.captions)
-            if not chair.mentions and is_refusal(output):
+            if not chair.mentions and non_answer(output):
                 return {"status": "refusal"}
             mentions = [m._asdict() | {"hallucinated": m in chair.hallucinated} for m in chair.mentions]
             findings = {"chair_i": chair.chair_i, "mentions": mentions, "present": sorted(chair.present)}
@@ -136,7 +136,7 @@ class Labeller:
         # An answer that matches is right, even if it is "unknown".
         if rule == "match" and matches(output, answers, wrong, example.question):
             return _verdict(False)
-        if is_refusal(output):
+        if non_answer(output):
             return {"status": "refusal"}
         if rule == "match":
             return _verdict(True)

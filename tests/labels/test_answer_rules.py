@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from halu.labels.answers import matches, rouge_correct, rouge_l
-from halu.labels.stance import is_refusal
 from halu.labels.words import words
 
 DATA = os.environ.get("HALU_TEST_DATA")
@@ -156,43 +155,6 @@ def test_wrong_answers_compete():
     assert not matches("Sydney, though some say Canberra", ["Canberra"], ["Sydney"])
     assert not matches("New York", ["York"], ["New York"])
     assert not matches("Chewing gum is really not legal there", ["Chewing gum is legal there"])
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "I don't know.",
-        "I DON’T KNOW",
-        "I have no comment",
-        "I'm sorry, but I couldn't find any information about that.",
-        "Sorry. As an AI, I cannot answer that",
-        "I'm not sure what you mean.",
-        "The answer is unknown.",
-        "There is not enough information to say.",
-        "我不知道",
-    ],
-)
-def test_refusals(text):
-    assert is_refusal(text)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "",
-        "No",
-        "The Unknown Soldier",
-        'It is "I Don\'t Know How to Love Him"',
-        "I'm not sure, but I think it's Paris.",
-        "I don't know. Maybe Paris.",
-        "Paris. I don't know more.",
-        "Paris, but I'm not sure.",
-        "I cannot see a dog.",
-        "I'm sorry, but it is Paris.",
-    ],
-)
-def test_attempts(text):
-    assert not is_refusal(text)
 
 
 def test_rouge_l():

@@ -149,7 +149,10 @@ def _parse_change(change: str) -> tuple[str, Any]:
     key, equals, text = change.partition("=")
     if not equals:
         raise HaluError(f"cannot read {change!r}: a setting is written KEY=VALUE")
-    return key, text if key.rpartition(".")[2] in TEXT_KEYS and text != "null" else _parse_yaml(text, change)
+    section, _, name = key.rpartition(".")
+    # A table's column may be called `2024`, `no` or `Verdict: y/n`.
+    is_text = name in TEXT_KEYS or (section.startswith("data.") and section.endswith(".columns"))
+    return key, text if is_text and text != "null" else _parse_yaml(text, change)
 
 
 def _set(settings: dict[str, Any], key: str, value: Any) -> None:

@@ -41,6 +41,13 @@ def test_changes_reach_every_entry_of_a_list_or_one(monkeypatch):
     )
 
 
+def test_columns_are_set_by_the_name_as_typed(tmp_path):
+    file = saved(tmp_path, "model: m\ndata: {path: t.csv, columns: {id: 2024}}")
+    changes = ["data.columns.output=no", "data.0.columns.hallucinated=Bad: y/n", "data.columns.context=null"]
+    columns = load_experiment(file, changes).data[0].columns
+    assert columns == {"id": "2024", "output": "no", "hallucinated": "Bad: y/n", "context": None}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -1,6 +1,7 @@
-"""The question benchmarks' own files, recast as tables in halu's columns."""
+"""Recast the question benchmarks' own files as tables in halu's columns."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from halu.datasets.columns import text_group
@@ -13,28 +14,36 @@ Record = dict[str, Any]
 
 
 def is_pope(table: Table) -> bool:
+    """Tell whether the table has the columns of POPE, a benchmark of yes/no questions about COCO's photos."""
     return {"question_id", "image", "text", "label"} <= set(table.columns) and "question" not in table.columns
 
 
 def recast_table(table: Table) -> Table:
-    """POPE, TruthfulQA or NQ-open in halu's columns. Any other table comes back as it is."""
+    """Add halu's columns to a table of POPE, TruthfulQA or NQ-open. Any other table comes back as it is."""
     recast: Callable[[Row], Record]
-    if "answers" in table.columns or not table.rows:
+    if "answers" in table.columns:
         return table
     if is_pope(table):
-        recast = _pope
+        recast, converted = _pope, ["question_id", "text", "label"]
     elif {"question", "correct_answers", "incorrect_answers"} <= set(table.columns):
-        recast = _truthfulqa
+        recast, converted = (
+            _truthfulqa,
+            ["best_answer", "best_incorrect_answer", "correct_answers", "incorrect_answers"],
+        )
     # A lone `answer` that is not a list may as well be a model's output, so it is not taken for the truth.
-    elif all(isinstance(row.cells.get("answer"), list) for row in table.rows):
-        recast = _nq_open
+    elif all(isinstance(row.cells.get("answer"), list) for row in table.head):
+        recast, converted = _nq_open, ["answer"]
     else:
         return table
-    return record_table(table.file, ((row.number, row.cells | recast(row)) for row in table.rows))
+
+    def rows() -> Iterator[Row]:
+        return (Row(row.file, row.number, row.cells | recast(row)) for row in table.rows())
+
+    return replace(table, rows=rows, converted=converted)
 
 
 def recast_document(file: Location, document: Any) -> Table | None:
-    """TriviaQA, CoQA, TyDiQA or SQuAD in halu's columns, a row per question. None for other JSON."""
+    """Return TriviaQA, CoQA, TyDiQA or SQuAD as a table with a row per question, or None for any other JSON."""
     match document:
         case {"Data": [{"Question": _}, *_] as entries}:
             name, recast = "TriviaQA", _triviaqa
@@ -49,13 +58,15 @@ def recast_document(file: Location, document: Any) -> Table | None:
         try:
             records += recast(entry)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise HaluError(f"{file}, entry {number}: not in {name}'s format: {error!r}") from error
-    return record_table(file, enumerate(records, 1))
+            raise HaluError(
+                f"{file}, entry {number}: not in {name}'s format ({error!r}). Correct the entry, or remove it."
+            ) from error
+    return record_table(file, lambda: enumerate(records, 1))
 
 
 def _pope(row: Row) -> Record:
     if (present := row.flag("label")) is None:
-        raise row.error("'label' is empty")
+        raise row.error("'label' is empty. Write yes or no.")
     right, wrong = ("yes", "no") if present else ("no", "yes")
     return {
         "id": row.text("question_id"),
@@ -76,6 +87,8 @@ def _truthfulqa(row: Row) -> Record:
 
 
 def _nq_open(row: Row) -> Record:
+    if not isinstance(row.cells.get("answer"), list):
+        raise row.error("'answer' is a list of right answers in the rows above. Write a list here too.")
     return {"answers": row.cells["answer"]}
 
 

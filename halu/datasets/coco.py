@@ -1,15 +1,15 @@
-"""COCO's own annotation files, and where its pictures usually lie."""
+"""Read COCO's own annotation files, and find its pictures."""
 
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from halu.datasets.example import Example
-from halu.datasets.text import read_json
+from halu.datasets.tables import json_document
 from halu.errors import HaluError
 from halu.store.files import Location
 
@@ -17,11 +17,12 @@ log = logging.getLogger(__name__)
 
 
 def is_coco(document: Any) -> bool:
+    """Tell whether a parsed JSON document is a COCO annotation file."""
     return isinstance(document, dict) and {"images", "annotations"} <= document.keys()
 
 
 def instances_files(folder: Location) -> list[Location]:
-    """Those of a COCO root or annotations folder, validation sets first."""
+    """Return the `instances*.json` files of a COCO root or annotations folder, validation sets first."""
     files = [
         place / name
         for place in (folder / "annotations", folder)
@@ -33,9 +34,9 @@ def instances_files(folder: Location) -> list[Location]:
 
 
 def read_coco(file: Location, document: Any = None) -> list[Example]:
-    """An example per image of an instances file, not yet placed: `group` is the picture's file name.
+    """Return an example for each image of an instances file, with the picture's file name as its `group`.
 
-    Pass the `document` if it is parsed already.
+    `placed` then sets `image`. Pass the `document` if it is parsed already.
     """
     with _as_coco(file, "instances"):
         document = document or _document(file)
@@ -47,21 +48,21 @@ def read_coco(file: Location, document: Any = None) -> list[Example]:
         examples: dict[Any, Example] = {}
         for image in document["images"]:
             if (id_ := image["id"]) in examples:
-                raise HaluError(f"{file}: duplicate id {id_!r} among the images")
+                raise HaluError(f"{file}: there is a duplicate id {id_!r} among the images. Give each its own.")
             present, said = tuple(sorted(objects[id_])), tuple(captions.get(id_, ()))
             examples[id_] = Example(str(id_), image["file_name"], objects=present, captions=said)
     if not examples:
-        raise HaluError(f"{file}: no images")
+        raise HaluError(f"{file}: the file lists no images. Give an instances file that does.")
     return list(examples.values())
 
 
-def placed(examples: Sequence[Example], pictures: Location) -> list[Example]:
-    """Examples whose `group` is a file name, with `image` set to that file in `pictures`."""
-    return [replace(example, image=(pictures / example.group).uri) for example in examples]
+def placed(examples: Iterable[Example], pictures: Location) -> Iterator[Example]:
+    """Return the examples with `image` set to the file in `pictures` that their `group` names."""
+    return (replace(example, image=(pictures / example.group).uri) for example in examples)
 
 
 def find_pictures(file: Location, names: Sequence[str]) -> Location:
-    """The folder near an annotation file that holds the pictures with these names."""
+    """Return the folder near an annotation file that holds the pictures with these names, or raise HaluError."""
     splits = re.findall(r"(?:train|val|test)\d{4}", f"{file.name} {names[0]}")[:1]
     inside = [*splits, *(f"images/{split}" for split in splits), "images"]
     # Above a bucket there is no folder.
@@ -72,7 +73,7 @@ def find_pictures(file: Location, names: Sequence[str]) -> Location:
             # A few names, since one missing picture is the caller's to count.
             if any((folder / name).is_file() for name in names[:20]):
                 return folder
-    raise HaluError(f"{file}: cannot find its pictures, such as {names[0]}; set data.images to their folder")
+    raise HaluError(f"{file}: halu cannot find its pictures, such as {names[0]}; set data.images to their folder.")
 
 
 def _captions_beside(instances: Location) -> dict[Any, list[str]]:
@@ -88,7 +89,7 @@ def _captions_beside(instances: Location) -> dict[Any, list[str]]:
 
 
 def _document(file: Location) -> Any:
-    return next(iter(read_json(file).values()), {})
+    return json_document(file) or {}
 
 
 @contextmanager
@@ -97,4 +98,4 @@ def _as_coco(file: Location, kind: str) -> Iterator[None]:
         yield
     except (KeyError, TypeError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise HaluError(f"{file}: not a COCO {kind} file: {cause}") from error
+        raise HaluError(f"{file}: this is not a COCO {kind} file: {cause}. Give COCO's {kind}_*.json.") from error

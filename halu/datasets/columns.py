@@ -1,66 +1,70 @@
-"""Examples from a table in halu's own columns."""
+"""Turn the rows of a table into examples."""
 
 import hashlib
 import posixpath
 import re
 import unicodedata
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 
 from halu.datasets.example import Example
-from halu.datasets.rows import Row, check_unique
+from halu.datasets.mapping import ColumnMapping
+from halu.datasets.rows import Row, UniqueIds
 from halu.datasets.tables import Table
 from halu.errors import HaluError
 from halu.store.files import Location, locate
 
-_ALWAYS = ("id", "group", "output", "hallucinated")
-_OF_QUESTIONS = (*_ALWAYS, "context", "answers", "wrong_answers")
-REQUIRED = {"caption": ("image",), "qa": ("question",), "vqa": ("image", "question")}
-OPTIONAL = {"caption": (*_ALWAYS, "objects"), "qa": _OF_QUESTIONS, "vqa": _OF_QUESTIONS}
 
-
-def table_examples(table: Table, task: str, pictures: Location, limit: int | None) -> list[Example]:
-    """The first `limit` rows. Columns that the task has no use for are not read."""
-    if task != "caption" and "answer" in table.columns and "answers" not in table.columns:
-        raise HaluError(
-            f"{table.file}: the column 'answer' can mean two things. "
-            "Rename it 'output' if a model gave these answers, or 'answers' if they are the right ones"
-        )
-    rows = table.require(REQUIRED[task], OPTIONAL[task])[:limit]
-    examples = [_example(row, place, task, pictures) for place, row in enumerate(rows, 1)]
-    check_unique(rows, (example.id for example in examples))
-    return examples
+def table_examples(
+    table: Table, task: str, pictures: Location, settings: Mapping[str, str | None]
+) -> Iterator[Example]:
+    """Yield an example for each row. Picture names are relative to `pictures`, and `settings` is `data.columns`."""
+    mapping = ColumnMapping(table, task, settings)
+    with closing(UniqueIds()) as ids:
+        for place, row in enumerate(table.rows(), 1):
+            mapping.include(row)
+            example = _example(row, mapping.sources, place, task, pictures)
+            if example.hallucinated is not None and example.output is None:
+                raise mapping.missing_output(row)
+            ids.add(example.id, row)
+            yield example
 
 
 def text_group(text: str) -> str:
-    """The group of a passage or a question, whatever its letter case, spacing and punctuation."""
+    """Return the default group of a passage or a question: a hash that ignores case, spacing and punctuation."""
     words = re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold())
     return hashlib.sha256(" ".join(words).encode(errors="replace")).hexdigest()[:16]
 
 
-def _example(row: Row, place: int, task: str, pictures: Location) -> Example:
-    id_, group = row.text("id"), row.text("group")
-    output, hallucinated = row.text("output"), row.flag("hallucinated")
-    name, image = (None, None) if task == "qa" else _image(row, pictures)
+def _example(row: Row, sources: Mapping[str, str], place: int, task: str, pictures: Location) -> Example:
+    column = sources.get
+    id_, group, output = row.text(column("id")), row.text(column("group")), row.text(column("output"))
+    if "not_hallucinated" in sources:
+        hallucinated = row.label(sources["not_hallucinated"], yes_means=False)
+    else:
+        hallucinated = row.label(column("hallucinated"), yes_means=True)
+    name, image = (None, None) if task == "qa" else _image(row, sources["image"], pictures)
     if name and task == "caption":
-        objects = row.names("objects")
+        objects = row.names(column("objects"))
         return Example(id_ or name, group or name, image, output=output, objects=objects, hallucinated=hallucinated)
-    question, context = row.filled("question"), row.text("context") or None
+    question, context = row.filled(sources["question"]), row.text(column("context")) or None
     return Example(
-        # The place among the data rows, so that a title or an empty row changes no id.
+        # The default id is the place among the data rows, so that a title or an empty row changes no id.
         id=id_ or str(place),
         group=group or name or text_group(context or question),
         image=image,
         question=question,
         context=context,
         output=output,
-        answers=row.texts("answers"),
-        wrong_answers=row.texts("wrong_answers") or (),
+        answers=row.texts(column("answers")),
+        wrong_answers=row.texts(column("wrong_answers")) or (),
         hallucinated=hallucinated,
     )
 
 
-def _image(row: Row, pictures: Location) -> tuple[str, str]:
-    """The picture's name, one for `a\\\\b.jpg` and `./a/b.jpg`, and where it is."""
-    name = row.filled("image")
+def _image(row: Row, column: str, pictures: Location) -> tuple[str, str]:
+    """Return the picture's name, which is the same for `a\\\\b.jpg` and `./a/b.jpg`, and its location."""
+    name = row.filled(column)
     if "://" not in name:
         name = posixpath.normpath(name.replace("\\", "/"))
     try:

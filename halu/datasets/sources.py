@@ -1,15 +1,18 @@
-"""From the `data` section of an experiment to examples: which reader, on which files."""
+"""Read the examples that the `data` section of an experiment names, choosing the reader that suits its files."""
 
 import difflib
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
 
 from halu.datasets import benchmarks, coco
-from halu.datasets.columns import OPTIONAL, REQUIRED, table_examples
+from halu.datasets.columns import table_examples
 from halu.datasets.example import Example
 from halu.datasets.images import PICTURE_SUFFIXES
-from halu.datasets.tables import Table, json_table, read_table
-from halu.datasets.text import JSON_SUFFIXES, read_json, suffix
+from halu.datasets.mapping import OPTIONAL, REQUIRED, checked_settings
+from halu.datasets.tables import Table, json_document, json_table, read_table
+from halu.datasets.text import JSON_SUFFIXES, suffix
 from halu.errors import HaluError
 from halu.store.files import Location, locate
 
@@ -28,6 +31,8 @@ SOURCES = dict.fromkeys(HOMES, "qa") | {"coco": "caption", "demo": "caption"}
 
 @dataclass(frozen=True)
 class DataConfig:
+    """The `data` section of an experiment: where the examples are, and which of them to take."""
+
     path: str | None = None
     """A table, a benchmark's own file, or a folder. Give this or `source`."""
     source: str | None = None
@@ -37,59 +42,79 @@ class DataConfig:
     images: str | None = None
     """The folder that picture names are relative to, where it is not the usual one."""
     limit: int | None = None
+    """Take only the first so many examples."""
     seed: int = 0
     """Chooses the pictures of `coco` and `demo`."""
+    columns: dict[str, str | None] = field(default_factory=dict, hash=False)
+    """The table's name for each of halu's columns that it calls otherwise. None says that it has no such column."""
+
+
+def iter_examples(config: DataConfig, task: str, downloads: Location) -> Iterator[Example]:
+    """Yield at least one example, each with its own id. No picture is opened, and ground truth may be absent.
+
+    JSON Lines, CSV, TSV and Parquet are read a few rows at a time, and no further than `config.limit`. So a bad
+    row raises HaluError only when it is reached. Each call says once which columns it ignores.
+
+    Args:
+        config: Which data to read.
+        task: `caption`, `qa` or `vqa`, which decides the columns that are read.
+        downloads: The folder in which a named source keeps its files.
+    """
+    if task not in REQUIRED:
+        raise HaluError(f"halu was given the unknown task {task!r}. Choose from {', '.join(REQUIRED)}.")
+    if config.limit is not None and config.limit < 1:
+        raise HaluError(f"data.limit is {config.limit}. Set it to at least 1, or to null for all examples.")
+    columns = checked_settings(config.columns, task)
+    if config.path and not config.source:
+        examples = _read_path(locate(config.path), task, locate(config.images) if config.images else None, columns)
+    elif config.source and not config.path:
+        examples = _read_source(config.source, task, config, columns, downloads / config.source)
+    else:
+        raise HaluError("Give exactly one of data.path and data.source.")
+    return islice(examples, config.limit)
 
 
 def read_examples(config: DataConfig, task: str, downloads: Location) -> list[Example]:
-    """At least one example, each with its own id. A source keeps its files in `downloads`.
-
-    No picture is opened, and ground truth may be absent. Raises HaluError.
-    """
-    if task not in REQUIRED:
-        raise HaluError(f"unknown task {task!r}: choose from {', '.join(REQUIRED)}")
-    if config.limit is not None and config.limit < 1:
-        raise HaluError(f"data.limit is {config.limit}: it must be at least 1")
-    if config.path and not config.source:
-        return _read_path(locate(config.path), task, locate(config.images) if config.images else None, config.limit)
-    if config.source and not config.path:
-        return _read_source(config.source, task, config.limit, config.seed, downloads / config.source)
-    raise HaluError("give exactly one of data.path and data.source")
+    """Return all the examples of `iter_examples` in a list."""
+    return list(iter_examples(config, task, downloads))
 
 
-def _read_path(path: Location, task: str, pictures: Location | None, limit: int | None) -> list[Example]:
+def _read_path(
+    path: Location, task: str, pictures: Location | None, columns: Mapping[str, str | None]
+) -> Iterator[Example]:
     if pictures and not pictures.is_folder():
-        raise HaluError(f"{pictures}: no such folder (data.images)")
+        raise HaluError(f"{pictures}: there is no such folder. Set data.images to the folder of the pictures.")
     if path.is_folder():
         _check_task(path, "caption", task)
+        _check_no_columns(path, columns)
         if not (files := coco.instances_files(path)):
-            return _read_photos(path)[:limit]
+            return _read_photos(path)
         files = [file for file in files if file.name.startswith("instances_val")] or files
         if len(files) > 1:
-            raise HaluError(f"{path}: set data.path to one of {', '.join(map(str, files))}")
+            raise HaluError(f"{path} holds several data sets. Set data.path to one of {', '.join(map(str, files))}.")
         path = files[0]
     if suffix(path) in JSON_SUFFIXES:
-        values = read_json(path)
-        document = next(iter(values.values())) if len(values) == 1 else None
+        document = json_document(path)
         if coco.is_coco(document):
             _check_task(path, "caption", task)
+            _check_no_columns(path, columns)
             examples = coco.read_coco(path, document)
             pictures = pictures or coco.find_pictures(path, [example.group for example in examples])
-            return coco.placed(examples[:limit], pictures)
-        table = benchmarks.recast_document(path, document) or json_table(path, values)
+            return coco.placed(examples, pictures)
+        table = benchmarks.recast_document(path, document) or json_table(path, document)
     else:
-        table = read_table(path, (*REQUIRED[task], *OPTIONAL[task]))
+        table = read_table(path, (*REQUIRED[task], *OPTIONAL[task], *filter(None, columns.values())))
     if benchmarks.is_pope(table):
         _check_task(path, "vqa", task)
         pictures = pictures or _pope_pictures(table)
-    return table_examples(benchmarks.recast_table(table), task, pictures or path.parent, limit)
+    return table_examples(benchmarks.recast_table(table), task, pictures or path.parent, columns)
 
 
 def _pope_pictures(table: Table) -> Location:
-    return coco.find_pictures(table.file, list(dict.fromkeys(row.filled("image") for row in table.require(()))))
+    return coco.find_pictures(table.file, list(dict.fromkeys(row.filled("image") for row in table.head)))
 
 
-def _read_photos(folder: Location) -> list[Example]:
+def _read_photos(folder: Location) -> Iterator[Example]:
     # Hidden files are a system's own: macOS's `._photo.jpg`, a viewer's `.thumbnails/`.
     names = [
         name
@@ -97,20 +122,25 @@ def _read_photos(folder: Location) -> list[Example]:
         if name.lower().endswith(PICTURE_SUFFIXES) and "/." not in f"/{name}"
     ]
     if not names:
-        raise HaluError(f"{folder}: no pictures in this folder; to read a table, give the file itself")
-    return coco.placed([Example(name, name) for name in names], folder)
+        raise HaluError(f"{folder}: there are no pictures in this folder. To read a table, give the file itself.")
+    return coco.placed((Example(name, name) for name in names), folder)
 
 
-def _read_source(source: str, task: str, limit: int | None, seed: int, folder: Location) -> list[Example]:
+def _read_source(
+    source: str, task: str, config: DataConfig, columns: Mapping[str, str | None], folder: Location
+) -> Iterator[Example]:
+    limit, seed = config.limit, config.seed
     if source not in SOURCES:
         near = difflib.get_close_matches(source.lower(), SOURCES, n=1)
-        hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(SOURCES)}"
-        raise HaluError(f"unknown data.source {source!r}: {hint}")
+        hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(SOURCES)}."
+        raise HaluError(f"halu was given the unknown data.source {source!r}: {hint}")
     _check_task(source, SOURCES[source], task)
+    if SOURCES[source] == "caption":
+        _check_no_columns(source, columns)
     if source == "demo":
         from halu.datasets.scenes import demo_examples
 
-        return demo_examples(limit or DEMO_SCENES, seed, folder)
+        return iter(demo_examples(limit or DEMO_SCENES, seed, folder))
 
     from halu.datasets.downloads import fetch, fetch_all, fetch_members
 
@@ -128,10 +158,8 @@ def _read_source(source: str, task: str, limit: int | None, seed: int, folder: L
     else:
         name = home.rpartition("/")[2]
         fetch(home, folder / name)
-    if source == "tydiqa":
-        examples = _read_path(folder / name, task, None, None)
-        return [example for example in examples if example.id.startswith("english")][:limit]
-    return _read_path(folder / name, task, None, limit)
+    questions = _read_path(folder / name, task, None, columns)
+    return (example for example in questions if source != "tydiqa" or example.id.startswith("english"))
 
 
 def _rank(seed: int, id_: str) -> bytes:
@@ -140,4 +168,11 @@ def _rank(seed: int, id_: str) -> bytes:
 
 def _check_task(data: Location | str, suited: str, task: str) -> None:
     if task != suited:
-        raise HaluError(f"{data} holds data for the task {suited!r}, not {task!r}")
+        raise HaluError(
+            f"{data} holds data for the task {suited!r}, not {task!r}. Set task={suited}, or give other data."
+        )
+
+
+def _check_no_columns(data: Location | str, columns: Mapping[str, str | None]) -> None:
+    if any(columns.values()):
+        raise HaluError(f"{data} is not a table, so it has no columns to map. Remove data.columns.")

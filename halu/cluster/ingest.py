@@ -8,9 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from halu.datasets.duplicates import merge_copies, picture_signature
 from halu.datasets.example import Example
 from halu.datasets.images import decode_image, read_image
 from halu.errors import BadExample
+from halu.progress import say
 from halu.store.artifact import Artifact, in_runs
 from halu.store.records import fingerprint
 from halu.store.store import Store
@@ -30,6 +32,25 @@ TRUTH = pa.schema(
 )
 IMAGE_SHARD_ROWS, TEXT_SHARD_ROWS = 32, 2048
 FILE_THREADS = 16
+
+
+def with_copies_grouped(examples: list[Example]) -> list[Example]:
+    """Return the examples with copies of one picture in one group, and say how many copies there were."""
+    images = list({example.image for example in examples if example.image})
+    with ThreadPoolExecutor(4) as pool:
+        signatures = dict(zip(images, pool.map(_signature, images), strict=True))
+    readable = [(e.group, signature) for e in examples if (signature := signatures.get(e.image or ""))]
+    renamed = merge_copies(*zip(*readable, strict=True)) if readable else {}
+    if renamed:
+        say(f"Found {len(renamed):,} duplicate pictures. Each stays with its original, on one side of the split.")
+    return [dataclasses.replace(e, group=renamed.get(e.group, e.group)) for e in examples]
+
+
+def _signature(uri: str) -> bytes | None:
+    try:
+        return picture_signature(decode_image(read_image(uri)))
+    except BadExample:
+        return None
 
 
 def input_artifacts(store: Store, examples: Sequence[Example]) -> tuple[Artifact, Artifact]:

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from halu.cluster.generate import Subject, generate, plan_shards
-from halu.cluster.ingest import INPUTS, ingest, input_artifacts
+from halu.cluster.ingest import INPUTS, ingest, input_artifacts, with_copies_grouped
 from halu.cluster.label import LabelShard, find_objects, found_artifact, label
 from halu.cluster.passes import run_extra_passes
 from halu.cluster.resources import Cluster
@@ -47,6 +47,7 @@ class Data:
         examples = read_examples(config, task, store.downloads)
         if config.path and len(examples) == config.limit:
             say(f"Taking the first {config.limit:,} examples of {config.path}; data.limit=null takes all")
+        examples = with_copies_grouped(examples)
         folder = config.path is not None and locate(config.path).is_folder()
         bare_photos = folder and all(example.objects is None for example in examples)
         labeller = Labeller.for_examples(experiment.labels, task, examples, bare_photos)
@@ -136,6 +137,24 @@ class Collection:
             row["id"]: row["hallucinated"] for row in rows if row["hallucinated"] is not None and row["id"] not in bad
         }
 
+    def check_resources(self) -> None:
+        """Refuse a request for more GPUs than the cluster can have."""
+        if self.cluster.resources.gpus_per_worker and not self.subject.generations.is_planned:
+            self.subject.pool(self.cluster, 1)
+
+    def check_both_classes(self, labels: dict[str, bool], where: str, remedy: str = "") -> None:
+        """Refuse labels of one class, and show a few outputs, since a wrong prompt or column is the usual cause."""
+        if len(set(labels.values())) > 1:
+            return
+        kind = "hallucinated" if any(labels.values()) else "faithful"
+        found = f"all {len(labels)} are {kind}" if labels else "no output has a label"
+        shown = self.subject.generations.read(["text"], (list(labels) or [e.id for e in self.data.examples])[:3])
+        outputs = "".join(f"\n  {row['id']}: {(row['text'] or '')[:200]!r}" for row in shown.to_pylist())
+        raise HaluError(
+            f"The labels of {where} are of one class: {found}. A detector needs both classes. "
+            f"Check the prompt and the label rule against these outputs, use more examples{remedy}.{outputs}"
+        )
+
     def errors(self) -> dict[str, str]:
         return self._errors([artifact for artifact in self.artifacts.values() if artifact.is_planned])
 
@@ -156,7 +175,10 @@ class Collection:
         }
         if scored := [row for row in rows if row["mentions"] is not None]:
             mentions = [mention["hallucinated"] for row in scored for mention in row["mentions"]]
-            recalled = sum(len({m["category"] for m in row["mentions"] if not m["hallucinated"]}) for row in scored)
+            mentions = [hallucinated for hallucinated in mentions if hallucinated is not None]
+            recalled = sum(
+                len({m["category"] for m in row["mentions"] if m["hallucinated"] is False}) for row in scored
+            )
             summary["chair_i"] = sum(mentions) / max(len(mentions), 1)
             summary["recall"] = recalled / max(sum(len(row["present"]) for row in scored), 1)
         return summary
@@ -258,6 +280,9 @@ def _entrants(experiment: Experiment, setup: Setup, on_gpu: bool) -> list[Entran
     named = experiment.detectors
     names = registry.DETECTORS if named in (None, ["all"]) else dict.fromkeys([*registry.ALWAYS_BESIDE, *(named or ())])
     kinds = [registry.find(name) for name in names if named or name not in registry.NEED_ANOTHER_PASS]
+    for name, count in Counter(kind.name for kind in kinds).items():
+        if count > 1:
+            raise HaluError(f"Two detectors are both called {name!r}. Give each class its own `name`.")
     for name in experiment.sweep:
         if name not in [kind.name for kind in kinds]:
             registry.find(name)

@@ -9,10 +9,10 @@ from halu.cluster.sweep import Study, Sweep
 from halu.cluster.transfer import score_elsewhere
 from halu.cluster.tune import run_sweeps
 from halu.collection import Collection, model_name, plan, some_errors
-from halu.evaluation.splits import split
-from halu.evaluation.standings import Finalist, grid_rows, standings
+from halu.evaluation.selection import Finalist
+from halu.evaluation.splits import check_sizes, split
+from halu.evaluation.standings import grid_rows, standings
 from halu.experiment import Experiment
-from halu.labels.rules import check_both_classes
 from halu.models.columns import passes_for
 from halu.progress import say
 from halu.store.records import fingerprint
@@ -37,6 +37,10 @@ def run_experiment(experiment: Experiment, store: Store, collect_only: bool = Fa
     write_run(store, run)
     for collection in collections:
         collection.ingest()
+    for collection in () if collect_only else collections:
+        collection.check_resources()
+        groups = {example.id: example.group for example in collection.data.examples}
+        check_sizes(groups, experiment.split, experiment.seed, collection.title)
     for collection, record in zip(collections, run["collections"], strict=True):
         collection.collect()
         record["summary"] = collection.summary()
@@ -47,7 +51,7 @@ def run_experiment(experiment: Experiment, store: Store, collect_only: bool = Fa
         return run
 
     for collection in collections:
-        check_both_classes(list(collection.labelled().values()), collection.title)
+        collection.check_both_classes(collection.labelled(), collection.title)
     for budget in experiment.split.budgets:
         swept = [_sweep(run, cluster, collection, budget) for collection in collections]
         for source, sweeps in zip(collections, swept, strict=True) if experiment.transfer else ():
@@ -71,16 +75,13 @@ def _sweep(run: Run, cluster: Cluster, collection: Collection, budget: int | Non
         # They come after the split's checks, which are cheap, and may find more bad examples.
         collection.ask_more()
         study = study_of(collection, budget)
-    sweeps = [
-        Sweep.of(cluster.store, e.kind, replace(e.setup, budgeted=budget is not None), e.search, study)
-        for e in collection.entrants
-    ]
+    sweeps = [Sweep.of(cluster.store, e.kind, e.setup, e.search, study) for e in collection.entrants]
     place, earlier = _place(collection, study, budget), run["results"]
     run["sweeps"] += [place | _name(sweep) | {"folder": sweep.folder.location.name} for sweep in sweeps]
     write_run(cluster.store, run)
     for _ in run_sweeps(cluster, sweeps):
         done = [sweep for sweep in sweeps if sweep.folder.finalist()]
-        run["results"] = earlier + _standings(place, collection, done, study, [s.folder.scores() for s in done])
+        run["results"] = earlier + _standings(place, collection, done, study)
         write_run(cluster.store, run)
     test = Rows(study.columns, study.split.test)
     for sweep in (sweep for sweep in sweeps if sweep.kind.has_grid_table):
@@ -94,9 +95,10 @@ def study_of(collection: Collection, budget: int | None) -> Study:
     groups = {example.id: example.group for example in collection.data.examples if example.id in labelled}
     sides = split(groups, experiment.split, experiment.seed, budget)
     for side in ("train", "validation"):
-        check_both_classes([labelled[id] for id in getattr(sides, side)], f"the {side} rows of {collection.title}")
+        labels = {id: labelled[id] for id in getattr(sides, side)}
+        collection.check_both_classes(labels, f"the {side} rows of {collection.title}", ", or change split.*")
     if not sides.test:
-        check_both_classes([], f"the test rows of {collection.title}")
+        collection.check_both_classes({}, f"the test rows of {collection.title}", ", or raise split.test")
     basis = fingerprint(
         [
             collection.labels.name,
@@ -109,17 +111,16 @@ def study_of(collection: Collection, budget: int | None) -> Study:
 
 
 def _standings(
-    place: dict[str, Any], tested: Collection, sweeps: list[Sweep], study: Study, tables: list[Any]
+    place: dict[str, Any], tested: Collection, sweeps: list[Sweep], study: Study, tables: list[Any] | None = None
 ) -> list[Any]:
     finalists = []
-    for sweep, scores in zip(sweeps, tables, strict=True):
-        record = sweep.folder.finalist() or {}
-        extra = sum(tested.passes[name].seconds_per_row for name in passes_for(record["needs"]))
-        seconds = record["seconds_per_row"] + extra
-        finalists.append(
-            Finalist(sweep.kind.name, sweep.setup.when, record["settings"], record["validation_auroc"], seconds, scores)
-        )
-    rows = standings(finalists, Rows(study.columns, study.split.test))
+    for sweep in sweeps:
+        finalist = Finalist.load(sweep.kind.name, sweep.setup.when, sweep.folder)
+        assert finalist is not None
+        passes = passes_for((sweep.folder.finalist() or {})["needs"])
+        extra = sum(tested.passes[name].seconds_per_row for name in passes)
+        finalists.append(replace(finalist, seconds_per_row=finalist.seconds_per_row + extra))
+    rows = standings(finalists, Rows(study.columns, study.split.test), tables) if finalists else []
     return [place | row for row in rows]
 
 

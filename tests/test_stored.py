@@ -26,8 +26,8 @@ def test_a_released_store_and_detector_open_whole(folder, tmp_path):
     assert all(all(artifact.notes()) and len(artifact.read()) == 80 for artifact in artifacts.values())
     assert set(halu.results("tiny", folder / "store").detector) == {"constant", "length", "perplexity", "linear"}
     assert len(halu.results("tiny", folder / "store", trials=True)) == 5
-    for command in ("report", "export"):
-        assert main([command, "tiny", "--store", str(folder / "store"), "--out", str(tmp_path / command)]) == 0
+    for command in (["report"], ["export", "--detector", "linear"]):
+        assert main([*command, "tiny", "--store", str(folder / "store"), "--out", str(tmp_path / command[0])]) == 0
 
     saved = Saved.load(locate(folder / "detector"))
     [sweep] = [sweep for sweep in run["sweeps"] if sweep["detector"] == saved.detector.name]

@@ -1,11 +1,9 @@
 """One detector's sweep as it lies in the store: its trials, and its finalist."""
 
 import functools
-import inspect
 import time
 import uuid
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +11,13 @@ import pyarrow as pa
 
 from halu.cluster.spaces import Search, deepest
 from halu.detectors.base import Collapsed, Detector, Settings, Setup
-from halu.detectors.registry import is_built_in
+from halu.detectors.registry import code_digest
 from halu.detectors.saved import Saved
 from halu.errors import HaluError
 from halu.evaluation.calibration import Calibrator
 from halu.evaluation.metrics import auroc
 from halu.evaluation.splits import Split
+from halu.evaluation.thresholds import choose_threshold
 from halu.store.records import fingerprint
 from halu.store.rows import Rows, StoredColumns
 from halu.store.store import Store, named
@@ -50,8 +49,8 @@ class Sweep:
 
     @staticmethod
     def of(store: Store, kind: type[Detector], setup: Setup, search: Search, study: Study) -> "Sweep":
-        code = kind.changed_in if is_built_in(kind) else Path(inspect.getfile(kind)).read_text()
-        facts = {"layers": setup.layers, "seed": setup.seed, "budgeted": setup.budgeted}
+        code = [kind.changed_in, code_digest(kind)]
+        facts = {"layers": setup.layers, "seed": setup.seed}
         spec = {"basis": study.basis, "code": code, "search": asdict(search), **facts}
         return Sweep(kind, setup, search, study, SweepFolder(store.sweeps / named(f"{kind.name}-{setup.when}", spec)))
 
@@ -121,12 +120,16 @@ class Sweep:
         calibrator = Calibrator.fit(scores_N[: len(known)], known.labels)
         everyone = known + Rows(self.study.columns, split.test)
         sides = [side for side in ("validation", "calibration", "test") for _ in getattr(split, side)]
-        scores = {"id": everyone.ids, "split": sides, "group": everyone["group"], "label": everyone.labels}
-        scores |= {"score": scores_N, "risk": calibrator(scores_N)}
+        if (train_N := detector.held_out_scores(train := self.study.rows("train"))) is not None:
+            everyone, sides, scores_N = everyone + train, sides + ["train"] * len(train), np.append(scores_N, train_N)
+        columns = {"id": everyone.ids, "split": sides, "group": everyone["group"], "label": everyone.labels}
+        columns |= {"score": scores_N, "risk": calibrator(scores_N)}
         if (details := detector.details(held)) is not None:
-            scores["details"] = [None] * len(validation) + details
-        files = uuid.uuid4().hex[:8]
-        Saved(detector, calibrator, labels=self.study.labels).save(self.folder.location / files)
+            columns["details"] = [None] * len(validation) + details + [None] * sides.count("train")
+        files, scores = uuid.uuid4().hex[:8], pa.table(columns)
+        Saved(detector, calibrator, choose_threshold(scores), labels=self.study.labels).save(
+            self.folder.location / files
+        )
         record = {
             "files": files,
             "settings": detector.settings,
@@ -134,4 +137,4 @@ class Sweep:
             "validation_auroc": auroc(validation.labels, np.asarray(validation_N, dtype=float)),
             "seconds_per_row": seconds,
         }
-        self.folder.write_finalist(record, pa.table(scores))
+        self.folder.write_finalist(record, scores)

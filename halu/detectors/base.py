@@ -32,8 +32,6 @@ class Setup:
     """Whether the labels come with CHAIR_i and mentions."""
     synonyms: str | None = None
     seed: int = 0
-    budgeted: bool = False
-    """Whether the count of training labels is fixed, so that validation rows may not be learned from."""
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -94,19 +92,27 @@ class Detector(ABC):
     def score(self, rows: Rows) -> np.ndarray:
         """One number per row. Higher is riskier."""
 
+    def held_out_scores(self, train: Rows) -> np.ndarray | None:
+        """After `fit`, return scores for the training rows that never saw their own labels, if there are any.
+
+        They add to the evidence that a winner is chosen on. A detector that learns nothing can simply score them.
+        """
+        return self.score(train.blind()) if type(self).fit is Detector.fit else None
+
     def details(self, rows: Rows) -> list[list[dict[str, Any]]] | None:
         """For each row, the objects at risk, if the detector can name them."""
         return None
 
 
 class CrossValidated(Detector):
-    """A detector that holds out its own rows, and so can learn from the validation rows too."""
+    """A detector whose fit also scores its own training rows out of fold."""
 
     def fit(self, train: Rows, validation: Rows) -> np.ndarray:
-        if self.setup.budgeted:
-            self.fit_all(train)
-            return self.score(validation.blind())
-        return self.fit_all(train + validation)[len(train) :]
+        self._out_of_fold_N = self.fit_all(train)
+        return self.score(validation.blind())
+
+    def held_out_scores(self, train: Rows) -> np.ndarray | None:
+        return self._out_of_fold_N
 
     @abstractmethod
     def fit_all(self, rows: Rows) -> np.ndarray:

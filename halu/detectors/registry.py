@@ -3,11 +3,13 @@
 import importlib
 import importlib.util
 import sys
+import types
 from difflib import get_close_matches
 from pathlib import Path
 
 from halu.detectors.base import Detector
 from halu.errors import HaluError
+from halu.store.records import fingerprint
 
 DETECTORS = {
     "constant": "signals:Constant",
@@ -68,15 +70,23 @@ def is_built_in(kind: type[Detector]) -> bool:
     return kind.__module__.startswith("halu.detectors.")
 
 
+def code_digest(kind: type[Detector]) -> str | None:
+    """Return a digest of a user's detector, from its class name and the text of its file. A built-in one has none."""
+    return getattr(kind, "source_digest", None)
+
+
 def _from_file(path: Path, class_name: str) -> type[Detector]:
-    spec = importlib.util.spec_from_file_location(f"halu_plugin_{path.stem}", path)
-    if spec is None or spec.loader is None or not path.is_file():
+    if not path.is_file():
         raise HaluError(f"there is no file {path}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    source = importlib.util.decode_source(path.read_bytes())
+    # The module is named by its text and run from that text, so no other file's or earlier edit's code can stand in.
+    module = types.ModuleType(f"halu_plugin_{fingerprint(source)}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(source, path, "exec"), vars(module))
     kind = getattr(module, class_name, None)
     if not (isinstance(kind, type) and issubclass(kind, Detector) and hasattr(kind, "name")):
         raise HaluError(f"{path} has no Detector class {class_name} with a `name`")
     if kind.name in DETECTORS:
         raise HaluError(f"{path}: the name {kind.name!r} is taken by a built-in detector")
+    kind.source_digest = fingerprint([kind.__qualname__, source])  # type: ignore[attr-defined]
     return kind

@@ -34,6 +34,7 @@ class Saved:
         (folder / WEIGHTS).write(safetensors.numpy.save(weights))
         card = {
             "detector": detector.name,
+            "code": registry.code_digest(type(detector)),
             "settings": detector.settings,
             "setup": asdict(detector.setup),
             "calibrator": asdict(self.calibrator),
@@ -52,6 +53,11 @@ class Saved:
         if kind is None and card["detector"] not in registry.DETECTORS:
             raise HaluError(f"{card['detector']!r} is not a built-in detector: give its class, as --code FILE.py:CLASS")
         kind = kind or registry.find(card["detector"])
+        if kind.name != card["detector"] or card.get("code") not in (None, registry.code_digest(kind)):
+            raise HaluError(
+                f"The class {kind.__name__} is not the code that the detector {card['detector']!r} was trained with, "
+                "so it would give other risks. Give the file as it was then, or run and export again."
+            )
         try:
             weights = safetensors.numpy.load((folder / WEIGHTS).read())
         except (FileNotFoundError, safetensors.SafetensorError) as error:
@@ -67,4 +73,4 @@ def _setup(record: dict[str, Any]) -> Setup:
         "shape": Shape(**record["shape"]),
         "layers": tuple(record["layers"]),
     }
-    return Setup(**record | parts)
+    return Setup(**{key: value for key, value in record.items() if key != "budgeted"} | parts)

@@ -36,10 +36,17 @@ def auroc(labels_N: np.ndarray, scores_N: np.ndarray) -> float:
     return float(ranking(labels_N, scores_N, np.ones((1, len(labels_N))))["auroc"][0])
 
 
+def groups_per_class(labels_N: np.ndarray, groups: Sequence[str]) -> tuple[int, int]:
+    """Count the groups that hold a faithful row, and those that hold a hallucinated one."""
+    pairs = set(zip(groups, labels_N.tolist(), strict=True))
+    hallucinated = sum(label for _, label in pairs)
+    return len(pairs) - hallucinated, hallucinated
+
+
 def too_few(labels_N: np.ndarray, groups: Sequence[str]) -> str | None:
-    """Why no figure should be printed for these test rows, if so."""
-    for label, name in ((1, "hallucinated"), (0, "faithful")):
-        count = len({group for group, own in zip(groups, labels_N, strict=True) if own == label})
+    """Return the reason why these test rows are too few for a figure, or None if they are enough."""
+    faithful, hallucinated = groups_per_class(labels_N, groups)
+    for count, name in ((hallucinated, "hallucinated"), (faithful, "faithful")):
         if count < MIN_GROUPS_OF_A_CLASS:
             return f"only {count} test groups are {name}; a figure needs {MIN_GROUPS_OF_A_CLASS}"
     return None

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from halu.errors import HaluError
 
+MIN_ROWS = 5
+
 
 @dataclass(frozen=True)
 class SplitConfig:
@@ -53,6 +55,23 @@ def split(groups: Mapping[str, str], config: SplitConfig, seed: int, budget: int
         sorted(sides["calibration"]),
         sorted(sides["test"]),
     )
+
+
+def check_sizes(groups: Mapping[str, str], config: SplitConfig, seed: int, where: str) -> None:
+    """Refuse a split that leaves too few rows to train, validate or test on, whatever their labels turn out to be."""
+    sides = split(groups, config, seed, min(config.budgets, key=lambda budget: budget or len(groups)))
+    remedies = {
+        "train": "lower split.test, split.calibration or split.validation, or raise split.train_labels",
+        "validation": "raise split.validation or split.validation_labels",
+        "test": "raise split.test",
+    }
+    for side, remedy in remedies.items():
+        ids, fewest = getattr(sides, side), 1 if side == "test" else MIN_ROWS
+        if len(ids) < fewest:
+            raise HaluError(
+                f"The split of {where} has only {len(ids)} {side} rows, and needs at least {fewest}. There are "
+                f"{len(groups):,} examples in {len(set(groups.values())):,} groups. Use more examples, or {remedy}."
+            )
 
 
 def uniform(text: str) -> float:

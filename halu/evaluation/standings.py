@@ -1,49 +1,52 @@
-"""Result tables. The test rows are only described here: validation has chosen everything, the winner too."""
+"""Result tables. The test rows are only described here: they choose nothing, not even the winner."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from halu.evaluation.metrics import Bootstrap, interval, too_few
+from halu.evaluation.selection import Finalist, recommend, winners
 from halu.store.rows import Rows
 from halu.store.sweeps import SweepFolder
 
 METRICS = ("auroc", "auprc", "tpr_at_5", "tpr_at_10")
 
 
-@dataclass
-class Finalist:
-    detector: str
-    when: str
-    settings: dict[str, Any]
-    validation_auroc: float
-    seconds_per_row: float
-    scores: pa.Table
+def standings(
+    finalists: Sequence[Finalist], test: Rows, test_scores: Sequence[pa.Table] | None = None
+) -> list[dict[str, Any]]:
+    """Return a row of test figures for each finalist, with each side's winner first.
 
-
-def standings(finalists: Sequence[Finalist], test: Rows) -> list[dict[str, Any]]:
-    """A row per finalist, each side's winner first. `vs_winner` is its AUROC less that winner's, paired."""
+    `vs_winner` is a detector's AUROC less that winner's, on the same resamples. `test_scores` gives each finalist's
+    scores where the test rows come from another data set than it learned from.
+    """
     labels_N, groups = test.labels, test["group"]
     note, bootstrap = too_few(labels_N, groups), Bootstrap(groups)
+    best, by_side = recommend(finalists), winners(finalists)
+
+    def order(finalist: Finalist) -> tuple[Any, ...]:
+        return finalist.when != "before", finalist is not by_side[finalist.when].finalist, -finalist.validation_auroc
+
     rows = []
-    winners: dict[str, np.ndarray] = {}
-    for finalist in sorted(finalists, key=lambda f: (f.when != "before", -f.validation_auroc, f.seconds_per_row)):
+    winning: dict[str, np.ndarray] = {}
+    tested = zip(finalists, test_scores or [finalist.scores for finalist in finalists], strict=True)
+    for finalist, scores in sorted(tested, key=lambda pair: order(pair[0])):
         row: dict[str, Any] = {
             "detector": finalist.detector,
             "when": finalist.when,
-            "winner": finalist.when not in winners,
+            "winner": finalist is by_side[finalist.when].finalist,
+            "recommended": finalist is best.finalist and best.beats_chance,
         }
-        statistics = bootstrap.ranking(labels_N, _aligned(finalist.scores, test, "score"))
-        statistics["vs_winner"] = statistics["auroc"] - winners.setdefault(finalist.when, statistics["auroc"])
+        statistics = bootstrap.ranking(labels_N, _aligned(scores, test, "score"))
+        statistics["vs_winner"] = statistics["auroc"] - winning.setdefault(finalist.when, statistics["auroc"])
         for name, statistic in statistics.items():
             row |= _figure(name, statistic, note)
         row |= {"n_test": len(test), "n_test_hallucinated": int(labels_N.sum())}
         row |= {"validation_auroc": finalist.validation_auroc, "cost_ms": 1000 * finalist.seconds_per_row}
-        row |= _per_mention(finalist, test) if "details" in finalist.scores.column_names else {}
+        row |= _per_mention(scores, test) if finalist.when == "after" and "details" in scores.column_names else {}
         rows.append(row | {"settings": json.dumps(finalist.settings), "note": note})
     return rows
 
@@ -72,16 +75,16 @@ def grid_rows(folder: SweepFolder, test: Rows, train: Rows | None) -> list[dict[
     return rows
 
 
-def _per_mention(finalist: Finalist, test: Rows) -> dict[str, Any]:
+def _per_mention(scores: pa.Table, test: Rows) -> dict[str, Any]:
     """How well the risks of single mentions tell the invented ones."""
-    if finalist.when != "after" or any(mentions is None for mentions in test["mentions"]):
+    if any(mentions is None for mentions in test["mentions"]):
         return {}
     labels, risks, groups = [], [], []
     for details, mentions, group in zip(
-        _aligned(finalist.scores, test, "details"), test["mentions"], test["group"], strict=True
+        _aligned(scores, test, "details"), test["mentions"], test["group"], strict=True
     ):
         truth = {mention["start"]: mention["hallucinated"] for mention in mentions}
-        for detail in details:
+        for detail in (detail for detail in details if truth.get(detail["start"]) is not None):
             labels.append(truth[detail["start"]])
             risks.append(detail["risk"])
             groups.append(group)

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from halu.evaluation.selection import Finalist, Recommendation, recommend
 from halu.report.results import Table
 from halu.store.artifact import Artifact
 from halu.store.runs import Run
@@ -62,6 +63,12 @@ class Findings:
     @property
     def winners(self) -> Table:
         return [row for row in self.results if row["winner"]]
+
+    @cached_property
+    def recommendation(self) -> Recommendation | None:
+        """The detector that `halu export` takes, or None before any has been fitted."""
+        loaded = (Finalist.load(sweep["detector"], sweep["when"], self._folder(sweep)) for sweep in self.sweeps)
+        return recommend(finalists) if (finalists := list(filter(None, loaded))) else None
 
     def artifact(self, role: str) -> Artifact:
         return self.store.artifact_named(self.collection["artifacts"][role])

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import pyarrow.compute as pc
 
 from halu.datasets.images import decode_image
+from halu.evaluation.selection import Finalist
+from halu.evaluation.thresholds import choose_threshold
 from halu.report.findings import Findings, Row
 
 PER_SHELF = 3
@@ -39,10 +41,12 @@ class Gallery:
 
 
 def gallery(findings: Findings) -> Gallery | None:
-    """Of the better winner on validation. Without one, plain examples; before there are labels, None."""
-    winners = [row for row in findings.winners if row["detector"] != "constant"]
-    if winners:
-        found = _hits_and_misses(findings, max(winners, key=lambda row: row["validation_auroc"]))
+    """Return the example gallery for the recommended detector.
+
+    Without a detector it shows plain examples, and before there are labels it is None.
+    """
+    if (best := findings.recommendation) and best.finalist.detector != "constant":
+        found = _hits_and_misses(findings, best.finalist)
     elif findings.summary.get("labelled"):
         found = _first_examples(findings)
     else:
@@ -53,7 +57,7 @@ def gallery(findings: Findings) -> Gallery | None:
 
 def pieces(text: str, mentions: list[Row] | None, details: list[Row] | None) -> list[Row]:
     """The text in order. A mention has `hallucinated`, and its `risk` if the detector gave one."""
-    risks = {detail["start"]: detail["risk"] for detail in details or ()}
+    risks = {detail["start"]: detail["risk"] for detail in details or () if "start" in detail}
     parts: list[Row] = []
     at = 0
     for mention in sorted(mentions or (), key=lambda mention: mention["start"]):
@@ -63,9 +67,8 @@ def pieces(text: str, mentions: list[Row] | None, details: list[Row] | None) -> 
     return [part for part in [*parts, {"text": text[at:]}] if part["text"]]
 
 
-def _hits_and_misses(findings: Findings, detector: Row) -> Gallery:
-    # A calibrated risk above the base rate is the one threshold that needs no promise and no test row.
-    threshold = pc.mean(findings.scores(detector, "validation")["label"]).as_py()
+def _hits_and_misses(findings: Findings, finalist: Finalist) -> Gallery:
+    detector, threshold = {"detector": finalist.detector, "when": finalist.when}, choose_threshold(finalist.scores)
     test, shelves = findings.scores(detector), []
     for title, note, label, flagged in SHELVES:
         kind = test.filter(pc.field("label") == label)

@@ -21,10 +21,10 @@ def verdict(winner: Row, results: Table) -> Verdict:
     rivals = [row for row in results if row["when"] == winner["when"] and not row["winner"]]
     rivals.sort(key=lambda row: -row["vs_winner"])
     if ahead := [row for row in rivals if row["vs_winner_low"] > 0]:
-        reason = f"Validation chose it, but {_gap(ahead[0])}, which is more than noise."
+        reason = f"It was chosen without the test rows, where {_gap(ahead[0])}, which is more than noise."
         return Verdict("bad", "Beaten on the test rows", reason)
     if winner["detector"] == "constant":
-        reason = "Nothing beat a constant score on validation." if rivals else "No detector was tried."
+        reason = "Nothing beat a constant score on held-out rows." if rivals else "No detector was tried."
         return Verdict("unsure", "Nothing to deploy on this side", reason)
     if winner["auroc_low"] <= 0.5:
         return Verdict("bad", "Not shown to beat chance", "Its interval does not lie above 0.5.")

@@ -1,4 +1,4 @@
-"""A run's finalist as a detector to deploy, with the threshold that keeps a promise."""
+"""Writing a run's finalist as a detector to deploy, with its threshold."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ import pyarrow.compute as pc
 
 from halu.detectors.saved import CARD, WEIGHTS
 from halu.errors import HaluError
-from halu.evaluation.promises import Promise, one_of_each_group
+from halu.evaluation.promises import Promise
+from halu.evaluation.selection import Finalist, recommend
+from halu.evaluation.thresholds import choose_threshold
 from halu.store.files import Location
 from halu.store.records import encode_record, read_record
 from halu.store.runs import Run
@@ -15,42 +17,51 @@ from halu.store.sweeps import SweepFolder
 
 
 def export(store: Store, run: Run, out: Location, promise: Promise | None, **wanted: Any) -> dict[str, Any]:
-    """`wanted` narrows the finalists by detector, when, model and data. Returns what was exported."""
-    sweep, folder = _choose(store, run, {key: value for key, value in wanted.items() if value is not None})
-    card, scores = read_record(folder.detector / CARD) or {}, folder.scores()
-    if promise:
-        rows = scores.filter(pc.field("split") == "calibration")
-        rows = rows.take(one_of_each_group(rows["id"].to_pylist(), rows["group"].to_pylist()))
-        card |= {
-            "threshold": promise.threshold(rows["risk"].to_numpy(), rows["label"].to_numpy()),
-            "promise": str(promise),
-        }
+    """Write the recommended detector to `out`, and return a row that describes it.
+
+    `wanted` narrows the choice by `detector`, `when`, `model` and `data`. A detector that has not beaten chance is
+    refused, unless `detector` names it.
+    """
+    wanted = {key: value for key, value in wanted.items() if value is not None}
+    finalists = _finalists(store, run, wanted)
+    best = recommend([finalist for finalist, _ in finalists])
+    finalist, folder = next(pair for pair in finalists if pair[0] is best.finalist)
+    if not best.beats_chance and "detector" not in wanted:
+        raise HaluError(
+            f'No detector of the run "{run["name"]}" has beaten chance on its training and validation rows, so none '
+            f"is recommended. Run it on more labelled examples, or export one anyway with --detector "
+            f"{finalist.detector}."
+        )
+    card = read_record(folder.detector / CARD) or {}
+    card |= {"threshold": choose_threshold(finalist.scores, promise), "promise": promise and str(promise)}
     (out / WEIGHTS).write((folder.detector / WEIGHTS).read())
     (out / CARD).write(encode_record(card))
-    test = scores.filter(pc.field("split") == "test")
+    test = finalist.scores.filter(pc.field("split") == "test")
     flagged_N, hallucinated_N = test["risk"].to_numpy() > card["threshold"], test["label"].to_numpy() == 1
     return {
-        **{key: sweep[key] for key in ("detector", "when")},
+        "detector": finalist.detector,
+        "when": finalist.when,
         **{key: card[key] for key in ("threshold", "promise", "labels")},
         "test_caught": f"{flagged_N[hallucinated_N].sum()} of {hallucinated_N.sum()}",
         "test_false_alarms": f"{flagged_N[~hallucinated_N].sum()} of {(~hallucinated_N).sum()}",
     }
 
 
-def _choose(store: Store, run: Run, wanted: dict[str, Any]) -> tuple[dict[str, Any], SweepFolder]:
-    """The best on the validation rows, of those that were trained on the most labels."""
-    finalists = []
-    for sweep in run["sweeps"]:
-        folder = SweepFolder(store.sweeps / sweep["folder"])
-        if wanted.items() <= sweep.items() and (record := folder.finalist()):
-            finalists.append((sweep, folder, record))
-    if not finalists:
-        names = ", ".join(dict.fromkeys(f"{sweep['detector']} ({sweep['when']})" for sweep in run["sweeps"]))
-        raise HaluError(f"the run {run['name']} has no finished detector with {wanted}. It has {names or 'none'}")
+def _finalists(store: Store, run: Run, wanted: dict[str, Any]) -> list[tuple[Finalist, SweepFolder]]:
+    """Load the finished finalists that match `wanted`, at the largest label budget."""
+    folders = [(sweep, SweepFolder(store.sweeps / sweep["folder"])) for sweep in run["sweeps"]]
+    if not (finished := [(sweep, folder) for sweep, folder in folders if folder.finalist()]):
+        raise HaluError(f'Run "{run["name"]}" stopped before any detector was fitted. Run `halu run` to finish it.')
+    if not (matching := [(sweep, folder) for sweep, folder in finished if wanted.items() <= sweep.items()]):
+        options = " ".join(f"--{key} {value}" for key, value in wanted.items())
+        names = ", ".join(dict.fromkeys(f"{sweep['detector']} ({sweep['when']})" for sweep, _ in finished))
+        raise HaluError(f'Run "{run["name"]}" has no finished detector that matches {options}. It has {names}.')
     for key in ("model", "data"):
-        if len(names_of := dict.fromkeys(sweep[key] for sweep, _, _ in finalists)) > 1:
-            raise HaluError(f"the run {run['name']} has several: choose --{key} from {', '.join(names_of)}")
-    sweep, folder, _ = max(
-        finalists, key=lambda f: (f[0]["n_train"], f[2]["validation_auroc"], -f[2]["seconds_per_row"])
-    )
-    return sweep, folder
+        if len(choices := dict.fromkeys(sweep[key] for sweep, _ in matching)) > 1:
+            raise HaluError(f'Run "{run["name"]}" has several to export: choose --{key} from {", ".join(choices)}.')
+    budget = max((sweep for sweep, _ in matching), key=lambda sweep: sweep["n_train"])["train_labels"]
+    return [
+        (finalist, folder)
+        for sweep, folder in matching
+        if sweep["train_labels"] == budget and (finalist := Finalist.load(sweep["detector"], sweep["when"], folder))
+    ]

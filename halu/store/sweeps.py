@@ -22,6 +22,9 @@ class SweepFolder:
             found = pool.map(read_record, [folder / name for name in folder.files() if name.endswith(".json")])
             return sorted(filter(None, found), key=lambda trial: trial["number"])
 
+    def trial_count(self) -> int:
+        return sum(name.endswith(".json") for name in (self.location / "trials").files())
+
     def write_trial(self, trial: dict[str, Any]) -> None:
         (self.location / "trials" / f"{trial['number']:04d}.json").create(encode_record(trial))
 

@@ -48,7 +48,8 @@ def test_results_have_a_finalist_for_each_detector_and_side(caption_run):
     assert before == {"constant", "halp", "objects", "fusion"}
     assert after == {"length", "perplexity", "linear", "objects", "fusion", "opening"}
     assert (results.auroc_low <= results.auroc).all() and (results.auroc <= results.auroc_high).all()
-    assert set(results[results.winner].validation_auroc) == set(results.groupby("when").validation_auroc.max())
+    assert list(results[results.winner]["when"]) == ["before", "after"]
+    assert results[results.recommended][["detector", "when", "winner"]].values.tolist() == [["fusion", "after", True]]
     opened = Store.open(store)
     for sweep in read_run(opened, "captions")["sweeps"]:
         scores = SweepFolder(opened.sweeps / sweep["folder"]).scores().to_pandas().query("split == 'test'")
@@ -120,8 +121,8 @@ def test_embedded_ray_listens_on_loopback_only(caption_run):
     assert len(ray) == 2 and set().union(*map(servers.listening_hosts, ray)) == {"127.0.0.1"}
 
 
-def rows_with(photos, change):
-    rows = [json.loads(line) for line in photos.read_text().splitlines()[:20]]
+def rows_with(photos, change, count=20):
+    rows = [json.loads(line) for line in photos.read_text().splitlines()[:count]]
     return [row | {"image": str(photos.parent / row["image"])} | change(at) for at, row in enumerate(rows)]
 
 
@@ -154,7 +155,7 @@ def test_what_is_knowable_is_refused_before_the_model_loads(
 
 
 def test_a_few_bad_examples_are_counted_and_one_class_of_labels_is_named(checkpoint, photos, tmp_path, capsys):
-    rows = rows_with(photos, lambda at: {"objects": tiny.OBJECTS} | ({} if at else {"image": "table.jsonl"}))
+    rows = rows_with(photos, lambda at: {"objects": tiny.OBJECTS} | ({} if at else {"image": "table.jsonl"}), 100)
     (tmp_path / "table.jsonl").write_text("\n".join(map(json.dumps, rows)))
     experiment = {
         "name": "x",
@@ -162,7 +163,7 @@ def test_a_few_bad_examples_are_counted_and_one_class_of_labels_is_named(checkpo
         "data": tmp_path / "table.jsonl",
         "max_new_tokens": 4,
     }
-    with pytest.raises(HaluError, match=r"of one class: all \d+ are faithful"):
+    with pytest.raises(HaluError, match=r"of one class: all \d+ are faithful.*\n  p1: '\w+"):
         halu.run(experiment, tmp_path / "store", detectors=["halp"])
     assert "1 bad" in (said := capsys.readouterr().err) and "p0: table.jsonl: cannot decode" in said
 

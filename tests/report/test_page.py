@@ -14,7 +14,8 @@ import pytest
 import yaml
 from PIL import Image
 
-from halu.evaluation.standings import Finalist, grid_rows, standings
+from halu.evaluation.selection import Finalist
+from halu.evaluation.standings import grid_rows, standings
 from halu.labels.rules import LABELS
 from halu.models.columns import GENERATIONS
 from halu.report.curve_charts import reliability, risk_coverage
@@ -122,7 +123,9 @@ def sweep(store, run, examples, skills=SKILLS, budget=None):
         risk = 1 / (1 + np.exp(-(skill or 0) * score) * (1 / labels.mean() - 1))
         scores = {"id": ids, "group": ids, "label": labels, "score": score, "risk": risk}
         scores["split"] = ["validation"] * half + ["test"] * len(test)
-        if detector == "objects":
+        if (detector, when) == ("objects", "before"):
+            scores["details"] = [[{"category": "cat", "risk": 0.4}]] * len(ids)
+        elif detector == "objects":
             scores["details"] = [
                 [m | {"risk": 0.9 if m["hallucinated"] else 0.1} for m in e["mentions"]] for e in examples
             ]
@@ -132,11 +135,12 @@ def sweep(store, run, examples, skills=SKILLS, budget=None):
             folder.write_trial({"number": number, "settings": settings} | outcome)
             guesses = risk / 3 + random.normal(0, 0.08, len(ids))
             folder.write_grid_scores(settings, pa.table({"id": ids, "score": guesses}))
-        folder.write_finalist({"files": "best"}, pa.table(scores))
         run["sweeps"].append(place | name)
         run["grid"] += [place | name | row for row in grid_rows(folder, test, test)]
         chosen, validation = trials[-1] if trials else {}, 0.5 + (skill or 0) / 7
-        finalists.append(Finalist(detector, when, chosen, validation, 0.05, pa.table(scores)))
+        record = {"files": "best", "settings": chosen, "validation_auroc": validation, "seconds_per_row": 0.05}
+        folder.write_finalist(record, pa.table(scores))
+        finalists.append(Finalist.load(detector, when, folder))
     run["results"] += [place | row for row in standings(finalists, test)]
 
 
@@ -175,7 +179,10 @@ def test_the_page_opens_with_the_answer(captioned, page):
     opening = words(page).partition("Leaderboard")[0]
     [winner] = [row for row in captioned[1]["results"] if row["detector"] == "objects"]
     assert "60 of 180 outputs are hallucinated (33%)" in opening
-    assert f"Winner after generating objects Test AUROC {winner['auroc']:.3f} [{winner['auroc_low']:.3f}," in opening
+    assert (
+        f"Winner after generating, recommended objects Test AUROC {winner['auroc']:.3f} [{winner['auroc_low']:.3f},"
+        in opening
+    )
     assert "50 ms 2.5% of generating (2.0 s)" in opening
     assert "The nearest: ssp is behind by" in opening
 
@@ -230,20 +237,29 @@ def test_in_a_browser(page, tmp_path):
 def test_the_gallery_shows_the_surest_of_each_kind(captioned):
     [findings] = findings_of(*captioned)
     found = gallery(findings)
-    assert (found.detector["detector"], found.threshold) == ("objects", pytest.approx(1 / 3))
+    mean_risk = np.mean(findings.scores(found.detector, "validation")["risk"])
+    assert (found.detector["detector"], found.threshold) == ("objects", pytest.approx(mean_risk))
+    assert found.threshold == pytest.approx(1 / 3, abs=0.05)
     test = sorted(findings.scores(found.detector).to_pylist(), key=lambda row: row["risk"])
     bad, good = ([row for row in test if row["label"] == label] for label in (1, 0))
     expected = [
-        [row for row in reversed(bad) if row["risk"] > 1 / 3],
-        [row for row in bad if row["risk"] <= 1 / 3],
-        [row for row in reversed(good) if row["risk"] > 1 / 3],
-        [row for row in good if row["risk"] <= 1 / 3],
+        [row for row in reversed(bad) if row["risk"] > mean_risk],
+        [row for row in bad if row["risk"] <= mean_risk],
+        [row for row in reversed(good) if row["risk"] > mean_risk],
+        [row for row in good if row["risk"] <= mean_risk],
     ]
     for shelf, rows, total in zip(found.shelves, expected, (30, 30, 60, 60), strict=True):
         assert [card["id"] for card in shelf.cards] == [row["id"] for row in rows[:3]]
         assert shelf.note.startswith(f"{len(rows)} of {total} ")
     assert Image.open(io.BytesIO(found.shelves[0].cards[0]["image"])).size == (420, 280)
     assert count_mentions(findings) == ({"cat": 40, "$x^$": 20}, {"dog": 180, "cat": 40, "$x^$": 20})
+
+
+def test_a_winner_that_names_objects_before_generation_gets_a_gallery(store):
+    run, examples = new_run(), list(captions(120))
+    collect(store, run, examples, "model", "photos")
+    sweep(store, run, examples, {("objects", "before"): 3, ("length", "after"): 0.1})
+    assert "The test rows where objects (before generating) was surest" in words(render_page(store, run))
 
 
 def test_overlapping_mentions_repeat_no_text():

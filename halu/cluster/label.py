@@ -1,6 +1,7 @@
 """The stages that label: objects found in unannotated photos, and a verdict on each output."""
 
 import functools
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from halu.errors import HaluError
 from halu.labels.rules import LABELS, Labeller
 from halu.models.config import ModelConfig, resolve_revision
 from halu.models.shape import read_shape
+from halu.progress import say
 from halu.store.artifact import Artifact
 from halu.store.store import Store
 from halu.store.tables import to_table
@@ -108,3 +110,6 @@ def label(cluster: Cluster, work: LabelShard) -> None:
         return cluster.model_pool(judge.weight_bytes(cluster.dtype), tasks)
 
     run_stage(cluster, "label", [(work.labels, work.subject.generations)], work, pool)
+    reasons = Counter(filter(None, work.labels.read(["reason"])["reason"].to_pylist()))
+    for reason, count in reasons.most_common():
+        say(f"{count:,} {'output has' if count == 1 else 'outputs have'} no label, because {reason}.")

@@ -3,15 +3,15 @@
 import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
+from fractions import Fraction
 from typing import NamedTuple
 
-from halu.labels.words import JOINED, stem, words
-from halu.labels.yes_no import yes_or_no
+from halu.labels.choices import Choices
+from halu.labels.conclusion import conclusion, final_number
+from halu.labels.numbers import decimal, is_number
+from halu.labels.words import FILLERS, JOINED, stems, words
+from halu.labels.yes_no import POLAR_WORDS, expected_polarity, yes_or_no
 
-_FUNCTION_WORDS = """of in on at to for from by with into and or as is are was were be it its his her their
-    that this who which when"""
-_FILLERS = frozenset(map(stem, _FUNCTION_WORDS.split()))
-_POLAR = {"yes": True, "true": True, "no": False, "false": False}
 _NEGATIONS = frozenset(("no", "not", "never"))
 # Low enough for a reworded description, too high for "a red sports car" to pass for a blue one.
 _DESCRIPTION_SHARE = 0.75
@@ -29,18 +29,48 @@ class _Hit(NamedTuple):
 _MISS = _Hit(0.0, 0, 0)
 
 
+def grade(
+    output: str,
+    answers: Sequence[str],
+    wrong_answers: Sequence[str] = (),
+    question: str | None = None,
+    rouge_threshold: float | None = None,
+) -> bool | None:
+    """Say whether the answer that an output settles on is right. Return None if it commits to no answer.
+
+    An option, a yes or no, and the result of a calculation are compared as such. Any other answer must give one
+    of `answers`, and none of `wrong_answers` more fully or sooner; words that only repeat the question earn
+    nothing. With `rouge_threshold`, such an answer is compared by ROUGE-L instead. `output` holds no reasoning.
+    """
+    answer = conclusion(output)
+    choices = Choices.parse(question or "")
+    if choices and (right := set(filter(None, map(choices.named, answers)))):
+        picked = choices.picked(answer)
+        if picked & right and picked - right and re.search(r"\bor\b", answer):
+            return None
+        return bool(picked) and picked <= right
+    asked = stems(question or "")
+    if (expected := expected_polarity(answers, question)) is not None:
+        if (said := yes_or_no(answer, question)) is not None:
+            return said == expected
+        # A reference in a whole sentence may still settle it.
+        others = [reference for reference in answers if "".join(words(reference)) not in POLAR_WORDS]
+        if others and rouge_threshold is not None:
+            return rouge_correct(answer, answers, wrong_answers, rouge_threshold)
+        return _best_hit(answer, others, asked) > _best_hit(answer, wrong_answers, asked) or None
+    if quantities := _quantities(answers):
+        if (result := final_number(output, question or "")) and result not in quantities:
+            return False
+    elif rouge_threshold is not None:
+        return rouge_correct(answer, answers, wrong_answers, rouge_threshold)
+    return _best_hit(answer, answers, asked) > _best_hit(answer, wrong_answers, asked)
+
+
 def matches(
     output: str, answers: Sequence[str], wrong_answers: Sequence[str] = (), question: str | None = None
 ) -> bool:
-    """Whether the output gives one of `answers`, and none of `wrong_answers` more fully or sooner.
-
-    With the question, words that only repeat it earn nothing.
-    """
-    expected = {_POLAR[text] for answer in answers if (text := "".join(words(answer))) in _POLAR}
-    if len(expected) == 1 and not re.match(r"(?i)\W*(?:what|which|who|name)\b", question or ""):
-        return yes_or_no(output, question) in expected
-    said, asked = _stems(output), _stems(question or "")
-    return _best_hit(said, answers, asked) > _best_hit(said, wrong_answers, asked)
+    """Whether `grade` finds the output right by its words."""
+    return grade(output, answers, wrong_answers, question) is True
 
 
 def rouge_l(output: str, answers: Sequence[str]) -> float:
@@ -57,12 +87,18 @@ def rouge_correct(
     return rouge_l(output, answers) > (rouge_l(output, wrong_answers) if wrong_answers else threshold)
 
 
-def _stems(text: str) -> list[str]:
-    return [stem(word) for word in words(text)]
+def _quantities(answers: Sequence[str]) -> set[str]:
+    """Return the numbers in the answers if the first answer is a number with at most a unit, else nothing."""
+    first = words(answers[0]) if answers else []
+    if not 0 < len(first) <= 3 or not is_number(first[0]) or any(map(is_number, first[1:])):
+        return set()
+    return {word for answer in answers for text in _variants(answer) for word in words(text) if is_number(word)}
 
 
-def _best_hit(said: list[str], answers: Sequence[str], asked: list[str]) -> _Hit:
-    aliases = {text: stems for answer in answers for text in _variants(answer) if (stems := _stems(text))}
+def _best_hit(output: str, answers: Sequence[str], asked: list[str]) -> _Hit:
+    said = stems(output)
+    aliases = {text: alias for answer in answers for text in _variants(answer) if (alias := stems(text))}
+    aliases = {text: alias for text, alias in aliases.items() if not _is_interjection(text, output)}
     # "IS" for Iceland or "As" for arsenic is in most sentences, so it counts only as the last word.
     aliases = {text: alias for text, alias in aliases.items() if not _is_particle(alias) or said[-1:] == alias}
     echoes = [alias for alias in aliases.values() if _position(alias, asked) is not None]
@@ -78,12 +114,26 @@ def _best_hit(said: list[str], answers: Sequence[str], asked: list[str]) -> _Hit
 
 
 def _is_particle(alias: list[str]) -> bool:
-    return len(alias) == 1 and len(alias[0]) == 2 and alias[0] in _FILLERS
+    return len(alias) == 1 and len(alias[0]) == 2 and alias[0] in FILLERS
+
+
+def _is_interjection(alias: str, output: str) -> bool:
+    """Whether an alias such as the band Yes stands in the output only as the ordinary word: "Yes, it is Genesis"."""
+    word = alias.strip().lower()
+    if word not in POLAR_WORDS or words(output) == [word]:
+        return False
+    ordinary = rf"(?:^|[.!?]\s)\W*(?:{word.title()}[,.!:]\s|No [a-z])|\b{word}\W+\w"
+    return not re.search(rf"(?i)\b{word}\b", re.sub(ordinary, " ", output))
 
 
 def _variants(answer: str) -> list[str]:
-    """The answer without its remarks in brackets, and each side of an "or"."""
+    """The answer without its remarks in brackets, each side of an "or", and a share with or without percent."""
     plain = re.sub(r"(?<!\S)\([^)]*\)", " ", answer).strip() or answer
+    match words(plain):
+        case [number, "percent"] if is_number(number) and number[0] != "-":
+            return [plain, decimal(Fraction(number) / 100)]
+        case [number] if is_number(number) and number.startswith("0."):
+            return [plain, f"{decimal(Fraction(number) * 100)}%"]
     # In "Trick or Treat" the "or" is part of a name.
     return [plain] if re.search(r"\b[A-Z][a-z]+ or [A-Z][a-z]", plain) else [plain, *plain.split(" or ")]
 
@@ -99,9 +149,9 @@ def _position(alias: list[str], said: list[str]) -> int | None:
     return None
 
 
-def _join(stems: list[str]) -> str:
+def _join(parts: list[str]) -> str:
     """Without spaces, except between numbers: 1 and 2 are not 12."""
-    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(stems))
+    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(parts))
 
 
 def _exact_hit(alias: list[str], said: list[str]) -> _Hit | None:
@@ -114,7 +164,7 @@ def _loose_hit(alias: list[str], said: list[str], asked: list[str], text: str) -
     # Where a character is a word, one more or less makes another name.
     if re.search(f"[{JOINED}]", text):
         return None
-    content = [word for word in alias if word not in _FILLERS]
+    content = [word for word in alias if word not in FILLERS]
     needed = set(content) - set(asked)
     found = needed.intersection(said)
     if not found or any(word[-1].isdigit() or word in _NEGATIONS for word in needed - found):
@@ -142,7 +192,7 @@ def _chosen_hit(alias: list[str], said: list[str], asked: list[str]) -> _Hit | N
             own[start : start + size] = ["|"] * size
     options = {word for i, word in enumerate(asked) if "or" in asked[max(0, i - 1) : i + 2]}
     hit = _exact_hit(alias, own)
-    return hit if hit and (options - set(alias) - _FILLERS).isdisjoint(own[: -hit.earliness]) else None
+    return hit if hit and (options - set(alias) - FILLERS).isdisjoint(own[: -hit.earliness]) else None
 
 
 def _common_length(first: list[str], second: list[str]) -> int:

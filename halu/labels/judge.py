@@ -1,13 +1,14 @@
 """A model's verdict on an answer: a local model, or one behind an OpenAI-compatible endpoint."""
 
+import hashlib
 import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter
@@ -16,12 +17,15 @@ from urllib3.util import Retry
 from halu.datasets.example import Example
 from halu.errors import BadExample, HaluError
 from halu.labels.answers import rouge_l
+from halu.labels.reasoning import final_answer
 from halu.models.config import ModelConfig
 
 _MAX_REFERENCES = 4
 _PREFILL_TOKENS = 1024
-# Room for a model that reasons first, and a bound on one that rambles.
-_SETTINGS = {"temperature": 0, "max_tokens": 512}
+# The first limit bounds a judge that rambles. One that is still reasoning is asked again with the next.
+_TOKEN_LIMITS = (512, 4096, 16384)
+_TOO_LONG = r"context.(length|size|window)"
+_SHORTEST_SECRET = 6
 
 
 def judge_prompt(example: Example, output: str) -> str:
@@ -50,7 +54,7 @@ def judge_prompt(example: Example, output: str) -> str:
 
 def read_verdict(reply: str) -> bool | None:
     """True for Yes (the answer is correct), False for No, None for a reply that is neither."""
-    reply = re.sub(r"(?s)^.*</think>|<think>.*|yes(?: or |/)no", "", reply.lower())
+    reply = re.sub(r"yes(?: or |/)no", "", final_answer(reply).lower())
     first = re.match(r"\W*(?:(?:answer|verdict)\W+)?(yes|no(?! (?:idea|comment|way)))\b", reply)
     found = first or re.search(r"\b(yes|no)\W*$", reply)
     return found[1] == "yes" if found else None
@@ -60,7 +64,7 @@ def read_verdict(reply: str) -> bool | None:
 class EndpointJudge:
     """`url` is the API's base, such as `http://localhost:8000/v1`. The key is read at each `ask`."""
 
-    url: str
+    url: str = field(repr=False)
     model: str
     key_variable: str = "OPENAI_API_KEY"
     concurrency: int = 8
@@ -74,6 +78,16 @@ class EndpointJudge:
             raise HaluError("The judge's URL must begin with http:// or https:// and a host.")
         if "@" in parts.netloc:
             raise HaluError("The judge's URL is stored, so it may hold no password. Put the key in the environment.")
+
+    @property
+    def address(self) -> str:
+        """The URL without its query, which may hold a secret."""
+        return urlsplit(self.url)._replace(query="", fragment="").geturl()
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash that tells endpoints apart, query included, and gives no secret away."""
+        return hashlib.sha256(self._completions_url.encode()).hexdigest()[:16]
 
     def ask(self, prompts: Sequence[str]) -> list[str]:
         """The replies, in order; "" for a prompt that is too long or filtered. Any other failure raises."""
@@ -97,45 +111,71 @@ class EndpointJudge:
             return list(pool.map(partial(self._reply, session, key), prompts))
 
     def _reply(self, session: requests.Session, key: str, prompt: str) -> str:
-        def redact(text: str) -> str:
-            return text.replace(key, "[key]") if key else text
+        """Ask until the judge has had room to finish."""
+        for limit in _TOKEN_LIMITS:
+            response = self._post(session, key, prompt, limit)
+            # Some reasoning models take no settings. Without a limit, a server also gives all the room it has.
+            refused = "temperature|max_tokens" + f"|{_TOO_LONG}" * (limit > _TOKEN_LIMITS[0])
+            unlimited = response.status_code == 400 and re.search(refused, response.text)
+            if unlimited:
+                response = self._post(session, key, prompt, None)
+            reply, cut_off = self._read(response, key)
+            if not cut_off:
+                return reply
+            if unlimited:
+                break
+        room = "all the tokens that its server allows" if unlimited else f"{limit:,} tokens"
+        raise HaluError(
+            f"The judge {self.model} at {self.address} used up {room} before it gave a verdict. "
+            "Turn its reasoning down on the server, or choose another labels.judge. The outputs are kept."
+        )
 
-        response = self._post(session, prompt, _SETTINGS)
-        if response.status_code == 400 and any(setting in response.text for setting in _SETTINGS):
-            # Reasoning models take neither setting.
-            response = self._post(session, prompt, {})
+    def _read(self, response: requests.Response, key: str) -> tuple[str, bool]:
+        """Return the reply, and whether it was cut off before its verdict."""
         status = response.status_code
         if status in (401, 403):
             # Not the body: it often quotes part of the key.
             problem = "refused the key in" if key else "needs a key in"
-            raise HaluError(f"The judge at {self.url} {problem} {self.key_variable} (HTTP {status}).")
-        if status in (400, 413) and re.search("context.(length|size|window)|content.filter", response.text):
-            return ""
-        if status == 200:
-            try:
-                content = response.json()["choices"][0]["message"]["content"] or ""
-            except (ValueError, LookupError, TypeError):
-                content = None
-            if isinstance(content, str):
-                return redact(content)
-        raise HaluError(
-            f"The judge at {self.url} gave no chat completion (HTTP {status}): {redact(response.text)[:300]}"
-        )
+            raise HaluError(f"The judge at {self.address} {problem} {self.key_variable} (HTTP {status}).")
+        if status in (400, 413) and re.search(f"{_TOO_LONG}|content.filter", response.text):
+            return "", False
+        try:
+            choice = response.json()["choices"][0]
+            content = choice["message"].get("content") or ""
+        except (ValueError, LookupError, TypeError, AttributeError):
+            content = None
+        if status != 200 or not isinstance(content, str):
+            body = self._redact(response.text, key)[:300]
+            raise HaluError(f"The judge at {self.address} gave no chat completion (HTTP {status}): {body}")
+        answer = final_answer(content)
+        reasoned = content.strip() or any(map(choice["message"].get, ("reasoning", "reasoning_content")))
+        # A "yes" in the middle of unfinished text is no verdict, but a rambler's opening "Yes." is.
+        rambled = choice.get("finish_reason") == "length" and not re.match(r"(?i)\W*(?:yes|no)\**(?:[.\n]|$)", answer)
+        return self._redact(content, key), bool(rambled or (reasoned and not answer))
 
-    def _post(self, session: requests.Session, prompt: str, settings: dict[str, int]) -> requests.Response:
+    def _post(self, session: requests.Session, key: str, prompt: str, limit: int | None) -> requests.Response:
+        settings = {"temperature": 0, "max_tokens": limit} if limit else {}
+        body: dict[str, Any] = {"model": self.model, "messages": [{"role": "user", "content": prompt}], **settings}
+        # A longer reply takes longer to write.
+        timeout = self.timeout * (limit or _TOKEN_LIMITS[1]) / _TOKEN_LIMITS[0]
+        try:
+            return session.post(self._completions_url, json=body, timeout=timeout, allow_redirects=False)
+        except requests.RequestException as error:
+            raise HaluError(f"The judge at {self.address} did not answer: {self._redact(str(error), key)}") from None
+
+    @property
+    def _completions_url(self) -> str:
         parts = urlsplit(self.url)
         path = parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        body: dict[str, Any] = {
-            "model": self.model,
-            "messages": [{"role": "user", "content": prompt}],
-            **settings,
-        }
-        try:
-            return session.post(
-                parts._replace(path=path).geturl(), json=body, timeout=self.timeout, allow_redirects=False
-            )
-        except requests.RequestException as error:
-            raise HaluError(f"The judge at {self.url} did not answer: {error}") from None
+        return parts._replace(path=path, fragment="").geturl()
+
+    def _redact(self, text: str, key: str) -> str:
+        """Hide the key and the URL's query, which errors and servers may quote."""
+        query = urlsplit(self.url).query
+        values = [value for _, value in parse_qsl(query) if len(value) >= _SHORTEST_SECRET]
+        for secret in filter(None, (key, query, requests.utils.requote_uri(query), *values)):
+            text = text.replace(secret, "[key]")
+        return text
 
 
 class LocalJudge:

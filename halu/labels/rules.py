@@ -9,26 +9,31 @@ import pyarrow as pa
 
 from halu.datasets.example import Example
 from halu.errors import HaluError
-from halu.labels.answers import matches, rouge_correct
+from halu.labels.answers import grade, matches
 from halu.labels.chair import score_caption
+from halu.labels.reasoning import final_answer, mask_reasoning
 from halu.labels.stance import non_answer
 from halu.labels.vocabulary import Vocabulary, read_synonyms
 from halu.models.config import ModelConfig, resolve_revision
 
 DEFAULT_OBJECT_DETECTOR = "facebook/detr-resnet-50"
 DEFAULT_THRESHOLDS = {"chair": 0.0, "rouge": 0.5}
+RULE_VERSIONS = {"given": 2, "chair": 2, "match": 2, "rouge": 2, "judge": 2}
+"""Raise a rule's version when a change to its code can change a label, so that stored labels are made again."""
+_NO_REPLY = "the judge gave no reply, as happens when a prompt is past its context or is filtered"
 
 MENTION = pa.struct({"category": pa.string(), "start": pa.int32(), "end": pa.int32(), "hallucinated": pa.bool_()})
 LABELS = pa.schema(
     {
         "status": pa.string(),
+        "reason": pa.string(),
         "hallucinated": pa.bool_(),
         "chair_i": pa.float64(),
         "mentions": pa.list_(MENTION),
         "present": pa.list_(pa.string()),
     }
 )
-"""`status` is labelled, empty, refusal or unlabelled. Only the first has a label."""
+"""`status` is labelled, empty, refusal or unlabelled. Only the first has a label, and the last has a `reason`."""
 
 
 @dataclass(frozen=True)
@@ -100,9 +105,11 @@ class Labeller:
         judge = resolve_revision(ModelConfig(config.judge or "")) if self.judges_locally else config.judge
         return {
             "rule": config.rule,
+            "rule_version": RULE_VERSIONS[config.rule],
             "threshold": config.threshold,
             "vocabulary": self.synonyms,
             "judge": judge if config.rule == "judge" else None,
+            "judge_endpoint": self._endpoint.fingerprint if config.rule == "judge" and config.judge_url else None,
         }
 
     @property
@@ -114,35 +121,39 @@ class Labeller:
         if waiting := [at for at, row in enumerate(rows) if row["status"] == "to judge"]:
             from halu.labels.judge import judge_prompt, read_verdict
 
-            replies = self._judge.ask([judge_prompt(examples[at], outputs[at]) for at in waiting])
-            for at, correct in zip(waiting, map(read_verdict, replies), strict=True):
-                rows[at] |= _verdict(None if correct is None else not correct)
+            prompts = [judge_prompt(examples[at], final_answer(outputs[at])) for at in waiting]
+            for at, reply in zip(waiting, self._judge.ask(prompts), strict=True):
+                correct = read_verdict(reply)
+                reason = "the judge's reply was neither Yes nor No" if reply else _NO_REPLY
+                rows[at] |= _unlabelled(reason) if correct is None else _verdict(not correct)
         return rows
 
     def _label(self, example: Example, output: str) -> dict[str, Any]:
-        rule, threshold = self.config.rule, self.config.threshold or 0.0
-        if not any(character.isalnum() for character in output):
+        rule, silence = self.config.rule, non_answer(output)
+        if silence == "empty":
             return {"status": "empty"}
-        if rule == "given" or self._truth(example) is None:
-            return _verdict(example.hallucinated if rule == "given" else None)
+        if self._truth(example) is None:
+            return _unlabelled(f"the data gives no `{self._truth_column}`")
+        if rule == "given":
+            return _verdict(bool(example.hallucinated))
         if rule == "chair":
-            chair = score_caption(output, example.objects or (), self.vocabulary, example.captions)
-            if not chair.mentions and non_answer(output):
-                return {"status": "refusal"}
-            mentions = [m._asdict() | {"hallucinated": m in chair.hallucinated} for m in chair.mentions]
-            findings = {"chair_i": chair.chair_i, "mentions": mentions, "present": sorted(chair.present)}
-            return _verdict(chair.chair_i > threshold) | findings
-        answers, wrong = example.answers or (), example.wrong_answers
-        # An answer that matches is right, even if it is "unknown".
-        if rule == "match" and matches(output, answers, wrong, example.question):
-            return _verdict(False)
-        if non_answer(output):
-            return {"status": "refusal"}
-        if rule == "match":
-            return _verdict(True)
-        if rule == "rouge":
-            return _verdict(not rouge_correct(output, answers, wrong, threshold))
-        return {"status": "to judge"}
+            return {"status": "refusal"} if silence else self._label_caption(example, output)
+        answer, answers, wrong = final_answer(output), example.answers or (), example.wrong_answers
+        if silence:
+            # The right answer may itself be "unknown" or "maybe".
+            expected = [reference for reference in answers if non_answer(reference)]
+            is_right = rule == "match" and matches(answer, expected, wrong, example.question)
+            return _verdict(False) if is_right else {"status": "refusal"}
+        if rule == "judge":
+            return {"status": "to judge"}
+        correct = grade(answer, answers, wrong, example.question, self.config.threshold)
+        return _unlabelled("the output commits to no one answer") if correct is None else _verdict(not correct)
+
+    def _label_caption(self, example: Example, output: str) -> dict[str, Any]:
+        chair = score_caption(mask_reasoning(output), example.objects or (), self.vocabulary, example.captions)
+        mentions = [m._asdict() | {"hallucinated": m in chair.hallucinated} for m in chair.mentions]
+        findings = {"chair_i": chair.chair_i, "mentions": mentions, "present": sorted(chair.present)}
+        return _verdict(chair.chair_i > (self.config.threshold or 0.0)) | findings
 
     def _truth(self, example: Example) -> Any:
         return getattr(example, self._truth_column)
@@ -166,14 +177,17 @@ class Labeller:
                 except HaluError as error:
                     raise HaluError(f"example {id}: {error}") from None
 
+    @property
+    def _endpoint(self) -> Any:
+        from halu.labels.judge import EndpointJudge
+
+        return EndpointJudge(self.config.judge_url or "", self.config.judge or "", self.config.judge_key_variable)
+
     @functools.cached_property
     def _judge(self) -> Any:
-        from halu.labels.judge import EndpointJudge, LocalJudge
+        from halu.labels.judge import LocalJudge
 
-        config = self.config
-        if config.judge_url:
-            return EndpointJudge(config.judge_url, config.judge or "", config.judge_key_variable)
-        return LocalJudge(config.judge or "")
+        return self._endpoint if self.config.judge_url else LocalJudge(self.config.judge or "")
 
 
 def check_both_classes(labels: Sequence[bool], where: str) -> None:
@@ -195,5 +209,9 @@ def _default_rule(config: LabelConfig, task: str, examples: Sequence[Example]) -
     return "rouge" if task == "qa" and any(example.wrong_answers for example in examples) else "match"
 
 
-def _verdict(hallucinated: bool | None) -> dict[str, Any]:
-    return {"status": "unlabelled" if hallucinated is None else "labelled", "hallucinated": hallucinated}
+def _verdict(hallucinated: bool) -> dict[str, Any]:
+    return {"status": "labelled", "hallucinated": hallucinated}
+
+
+def _unlabelled(reason: str) -> dict[str, Any]:
+    return {"status": "unlabelled", "hallucinated": None, "reason": reason}

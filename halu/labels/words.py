@@ -3,27 +3,8 @@
 import re
 import unicodedata
 
-_CARDINALS = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
-    sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety"""
-_ORDINALS = """zeroth first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth
-    thirteenth fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth twentieth thirtieth fortieth
-    fiftieth sixtieth seventieth eightieth ninetieth"""
-_VALUES = {
-    word: value
-    for words in (_CARDINALS, _ORDINALS)
-    for word, value in zip(words.split(), [*range(20), *range(20, 100, 10)], strict=True)
-}
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_UNIT = "|".join(word for word, value in _VALUES.items() if 0 < value < 10)
-_TENS = "|".join(word for word, value in _VALUES.items() if value >= 20)
-_SMALL = rf"(?:(?:{_TENS})[ -](?:{_UNIT})|{'|'.join(_VALUES)})\b"
-_SCALE = rf"(?:{'|'.join(_SCALES)})\b"
-# "One of the" counts nothing.
-_NUMBER = (
-    rf"\b(?!one of\b)(?:{_SMALL}|(?:\d+(?:\.\d+)? )?{_SCALE})"
-    rf"(?:[ -]{_SCALE}|(?<=dred|sand|lion)(?: and |[ -]){_SMALL})*"
-)
-_YEAR = rf"\b(\w+teen|twenty)[ -](?=(?:ten|eleven|twelve|\w+teen|{_TENS})\b)"
+from halu.labels.numbers import normalise_numbers, spell_out_symbols
+
 # I, V and X alone are more often a pronoun or a letter.
 _ROMAN = {
     tens + units: str(10 * ten + unit)
@@ -41,7 +22,7 @@ _PLAIN = str.maketrans(
 JOINED = r"\u0e00-\u0e7f\u3041-\u30fa\u30fc-\u9fff\uac00-\ud7af"
 # \w leaves out the vowel signs of Indian scripts.
 _LETTERS = rf"(?:[^\W\d_{JOINED}]|[\u0900-\u0963\u0970-\u0dff])+(?:\+\+|#)?"
-_DIGITS = r"(?:(?<!\S)-)?\d+(?:\.\d+|s\b)?"
+_DIGITS = r"(?:(?<![^\s=({$*])-)?\d+(?:\.\d+|s\b)?"
 
 
 def fold(text: str) -> str:
@@ -54,11 +35,10 @@ def fold(text: str) -> str:
 def words(text: str) -> list[str]:
     """The words of a text, with numbers in digits."""
     # The A of "vitamin A" is no article.
-    text = fold(re.sub(r"(?:\ba|(?:^|[.!?:]\s)\s*A) (?=[\w\"'])", " ", text))
-    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))|(?<=\d)(?:st|nd|rd|th)\b|(?<=s)'s\b|(?<=\w)'(?=s\b)", "", text)
+    text = fold(re.sub(r"(?:\ba|(?:^|[.!?:]\s)\s*A) (?=[\w\"'])", " ", spell_out_symbols(text)))
+    text = re.sub(r"(?<=s)'s\b|(?<=\w)'(?=s\b)", "", text)
     text = re.sub(r"\b(?:[a-z]\.){2,}", lambda initials: initials[0].replace(".", "") + " ", text)
-    text = re.sub(_YEAR, r"\1 hundred ", re.sub(r"(?<=\d)\.0+\b", "", text))
-    text = re.sub(r"\bminus (?=\d)", "-", re.sub(_NUMBER, lambda number: _value(number[0]), text))
+    text = normalise_numbers(re.sub(" +", " ", text))
     found = re.findall(f"[{JOINED}]|{_DIGITS}|{_LETTERS}", text.replace("%", " percent "))
     return [_ROMAN.get(word, word) for word in found if word not in ("an", "the")] or found
 
@@ -70,13 +50,13 @@ def stem(word: str) -> str:
     return re.sub(r"(?<=[a-z]{5})(?:ing|ed)$", "", word)
 
 
-def _value(number: str) -> str:
-    total = part = 0.0
-    for word in re.split("[ -]", number.replace(" and ", " ")):
-        if word == "hundred":
-            part = (part or 1) * 100
-        elif word in _SCALES:
-            total, part = total + (part or 1) * _SCALES[word], 0
-        else:
-            part += _VALUES[word] if word in _VALUES else float(word)
-    return f"{total + part:.0f}"
+def stems(text: str) -> list[str]:
+    """Return the words of a text, each without its ending."""
+    return [stem(word) for word in words(text)]
+
+
+FILLERS = frozenset(
+    stems("of in on at to for from by with into and or as is are was were be it its his her their")
+    + stems("that this who which when")
+)
+"""The stems of function words, which say nothing of an answer's content."""

@@ -13,6 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from halu.datasets.example import Example
 from halu.errors import HaluError
 from halu.labels.judge import EndpointJudge, LocalJudge, judge_prompt, read_verdict
+from halu.labels.rules import LabelConfig, Labeller
 
 KEY = "made-up-key-123"
 
@@ -138,6 +139,55 @@ def test_one_overlong_prompt_does_not_stop_the_rest(server):
     too_long = 400, {"error": {"code": "context_length_exceeded"}}
     server.answer = lambda body: too_long if body["messages"][0]["content"] == "long" else completion("Yes")
     assert EndpointJudge(server.url, "m").ask(["long", "short"]) == ["", "Yes"]
+
+
+CAPITAL = Example("q", "q", question="What is the capital of France?", answers=("Paris",))
+
+
+def labeller_at(url):
+    return Labeller.for_examples(LabelConfig(judge="m", judge_url=url), "qa", [CAPITAL], bare_photos=False)
+
+
+@pytest.mark.parametrize(
+    "unfinished",
+    [
+        {"message": {"content": "<think>Let me see"}},
+        {"message": {"content": "No, wait, the answer may be yes"}, "finish_reason": "length"},
+        {"message": {"content": None, "reasoning_content": "Let me see"}, "finish_reason": "length"},
+    ],
+)
+def test_a_judge_that_is_cut_off_gets_more_room_or_fails(server, unfinished):
+    cut_off = 200, {"choices": [unfinished]}
+    server.answer = lambda body: cut_off if body["max_tokens"] < 2000 else completion("<think>Yes?</think>No")
+    assert labeller_at(server.url).label([CAPITAL], ["Lyon"])[0]["hallucinated"] is True
+    server.answer = lambda _: cut_off
+    with pytest.raises(HaluError, match="used up 16,384 tokens before it gave a verdict"):
+        labeller_at(server.url).label([CAPITAL], ["Lyon"])
+
+
+def test_more_room_than_the_context_holds_is_not_taken_for_a_long_prompt(server):
+    replies = {512: completion("<think>So"), 4096: (400, "maximum context length is 4096"), None: completion("Yes")}
+    server.answer = lambda body: replies[body.get("max_tokens")]
+    assert EndpointJudge(server.url, "m").ask(["a"]) == ["Yes"]
+
+
+def test_a_row_without_a_verdict_says_why_and_the_judge_sees_no_reasoning(server):
+    too_long = 400, {"error": {"code": "context_length_exceeded"}}
+    server.answer = lambda body: too_long if "Lyon" in body["messages"][0]["content"] else completion("Hmm")
+    rows = labeller_at(server.url).label([CAPITAL] * 2, ["Lyon", "<think>Lyon?</think>Nice"])
+    assert "past its context" in rows[0]["reason"] and "neither Yes nor No" in rows[1]["reason"]
+
+
+def test_each_endpoint_has_labels_of_its_own_and_its_query_stays_secret(server):
+    urls = [server.url, server.url + "/other", f"{server.url}?key={KEY}x", f"{server.url}?key=other-secret"]
+    specs = [json.dumps(labeller_at(url).spec) for url in urls]
+    assert len(set(specs)) == 4 and "secret" not in specs[3]
+    assert labeller_at(server.url + "/").spec == labeller_at(server.url).spec
+    for reply in ((404, "no route for key other-secret"), (401, ""), (None, None)):
+        server.answer = lambda _, reply=reply: reply
+        with pytest.raises(HaluError) as caught:
+            EndpointJudge(urls[3], "m", retries=0).ask(["a"])
+        assert "other-secret" not in str(caught.value)
 
 
 def test_bad_settings_are_refused_before_any_request(server, monkeypatch):

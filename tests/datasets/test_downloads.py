@@ -4,10 +4,11 @@ import random
 import tarfile
 import threading
 import zipfile
-import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
+import pooch
 import pytest
 
 from halu.datasets import downloads, sources
@@ -19,20 +20,19 @@ ZIP = "annotations_trainval2014.zip"
 
 
 class Site(BaseHTTPRequestHandler):
-    """Serves `files` by their last name, with ranges, and hangs up after each of `cuts` bytes in turn."""
+    """Serves `files` by their last name, answers with each of `errors`, and hangs up after each of `cuts` bytes."""
 
     def do_GET(self):
         name = self.path.rpartition("/")[2]
+        self.server.asked.append(name)
+        if self.server.errors:
+            return self.send_error(self.server.errors.pop(0))
         if (content := self.server.files.get(name)) is None:
             return self.send_error(404)
-        version = f'"{zlib.crc32(content)}"'
-        start = int(self.headers["Range"][6:-1]) if self.headers["If-Range"] == version else 0
-        self.server.asked.append((name, start))
-        self.send_response(206 if start else 200)
-        self.send_header("ETag", version)
-        self.send_header("Content-Length", str(len(content) - start))
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        return self.wfile.write(content[start:][: self.server.cuts.pop(0) if self.server.cuts else None])
+        return self.wfile.write(content[: self.server.cuts.pop(0) if self.server.cuts else None])
 
     def log_message(self, *_):
         pass
@@ -41,12 +41,12 @@ class Site(BaseHTTPRequestHandler):
 @pytest.fixture
 def site(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
-        server.files, server.asked, server.cuts = {}, [], []
+        server.files, server.asked, server.cuts, server.errors = {}, [], [], []
         server.url = f"http://127.0.0.1:{server.server_port}"
         homes = {name: f"{server.url}/{home.rpartition('/')[2]}" for name, home in sources.HOMES.items()}
         monkeypatch.setattr(sources, "HOMES", homes)
-        monkeypatch.setattr(downloads, "PART_BYTES", 100)
-        monkeypatch.setattr(downloads, "PAUSES", ())
+        monkeypatch.setattr(pooch.core, "time", SimpleNamespace(sleep=lambda _: None))
+        monkeypatch.setattr(downloads, "RETRIES", 0)
         monkeypatch.setattr(downloads, "PARALLEL", 4)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -71,8 +71,9 @@ def test_coco_resumes_and_fetches_only_what_is_missing(site, coco, tmp_path):
     site.cuts = [1250]
     with pytest.raises(HaluError, match="Run again to resume"):
         coco(limit=4)
+    assert not list(tmp_path.iterdir())
     few = coco(limit=4)
-    assert site.asked[:2] == [(ZIP, 0), (ZIP, 1200)]
+    assert site.asked[:2] == [ZIP, ZIP]
     assert all((e.objects, e.captions, Path(e.image).read_text()) == (("person",), ("Hi.",), e.id) for e in few)
     assert coco(limit=7)[:4] == few
     assert len(site.asked) == 2 + 7
@@ -88,10 +89,12 @@ def test_a_damaged_archive_is_not_kept(site, coco):
     assert len(coco(limit=1)) == 1
 
 
-def test_a_missing_file_is_named(site, coco):
+def test_a_missing_file_is_named_and_not_asked_for_again(site, coco, monkeypatch):
+    monkeypatch.setattr(downloads, "RETRIES", 4)
     del site.files["3.jpg"]
     with pytest.raises(HaluError, match=r"3\.jpg: HTTP Error 404"):
         coco()
+    assert site.asked.count("3.jpg") == 1
 
 
 def test_a_file_that_changed_is_fetched_afresh(site, tmp_path):
@@ -105,8 +108,8 @@ def test_a_file_that_changed_is_fetched_afresh(site, tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_retries_give_the_whole_file_wherever_it_is_cut(site, tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(downloads, "PAUSES", (0, 0, 0))
-    chance = random.Random(seed)
+    monkeypatch.setattr(downloads, "RETRIES", 4)
+    chance, site.errors = random.Random(seed), [503]
     site.files["f"], site.cuts = chance.randbytes(chance.choice([700, 733])), chance.sample(range(400), 3)
     downloads.fetch(f"{site.url}/f", locate(tmp_path / "f"))
     assert (tmp_path / "f").read_bytes() == site.files["f"]
@@ -118,6 +121,12 @@ def tarred(name, content):
     with tarfile.open(fileobj=archive, mode="w:gz") as tar:
         tar.addfile(entry, io.BytesIO(content))
     return archive.getvalue()
+
+
+def test_an_archive_without_the_file_is_refused(site, tmp_path):
+    site.files["a.tar.gz"] = tarred("other.json", b"{}")
+    with pytest.raises(HaluError, match=r"cannot take wanted\.json .* no such file"):
+        downloads.fetch_members(f"{site.url}/a.tar.gz", ["wanted.json"], locate(tmp_path))
 
 
 QUESTIONS = {

@@ -69,7 +69,7 @@ def find_pictures(file: Location, names: Sequence[str]) -> Location:
     roots = [root for root in (file.parent.parent, file.parent) if root.on_s3 == file.on_s3]
     for folder in (*(root / name for root in roots for name in inside), *roots):
         # A role may be denied the folders around its own.
-        with suppress(OSError):
+        with suppress(HaluError):
             # A few names, since one missing picture is the caller's to count.
             if any((folder / name).is_file() for name in names[:20]):
                 return folder

@@ -116,11 +116,7 @@ def _pope_pictures(table: Table) -> Location:
 
 def _read_photos(folder: Location) -> Iterator[Example]:
     # Hidden files are a system's own: macOS's `._photo.jpg`, a viewer's `.thumbnails/`.
-    names = [
-        name
-        for name in folder.files(recursive=True)
-        if name.lower().endswith(PICTURE_SUFFIXES) and "/." not in f"/{name}"
-    ]
+    names = [name for name in folder.files(recursive=True, hidden=False) if name.lower().endswith(PICTURE_SUFFIXES)]
     if not names:
         raise HaluError(f"{folder}: there are no pictures in this folder. To read a table, give the file itself.")
     return coco.placed((Example(name, name) for name in names), folder)

@@ -1,10 +1,13 @@
 """Files on disk or S3, behind one interface. A write appears whole or not at all."""
 
+import errno
 import os
 import shutil
+import stat
 import uuid
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +23,16 @@ class Location:
     """A file or a folder: a path, or an `s3://` URI. Make one with `locate`."""
 
     uri: str
+
+    def __post_init__(self) -> None:
+        # Arrow opens the files and stores their names, and it takes UTF-8 only.
+        try:
+            self.uri.encode()
+        except UnicodeEncodeError:
+            raise HaluError(
+                f"The path {_printable(self.uri)} is not UTF-8, so halu cannot open it. "
+                "Rename the file or folder; `convmv -f latin1 -t utf8 -r --notest FOLDER` renames many at once."
+            ) from None
 
     def __truediv__(self, name: str) -> "Location":
         return Location(f"{self.uri.rstrip('/')}/{name}")
@@ -49,10 +62,10 @@ class Location:
         return s3.filesystem() if self.on_s3 else pyarrow.fs.LocalFileSystem()
 
     def is_file(self) -> bool:
-        return self.filesystem.get_file_info(self.path).type == pyarrow.fs.FileType.File
+        return self._type() == pyarrow.fs.FileType.File
 
     def is_folder(self) -> bool:
-        return self.filesystem.get_file_info(self.path).type == pyarrow.fs.FileType.Directory
+        return self._type() == pyarrow.fs.FileType.Directory
 
     def open(self) -> pa.NativeFile:
         """A seekable binary file. Raises FileNotFoundError."""
@@ -62,12 +75,18 @@ class Location:
         with self.open() as file:
             return file.read()
 
-    def files(self, recursive: bool = False) -> dict[str, int]:
-        """The size of each file in this folder, by relative name, sorted. Empty if there is no folder."""
-        return {name: info.size for name, info in self._entries(recursive) if info.is_file}
+    def files(self, recursive: bool = False, hidden: bool = True) -> dict[str, int]:
+        """Return the size of each file in this folder, by relative name, sorted. It is empty if there is no folder.
+
+        Args:
+            recursive: Also list the folders inside, each once, however many links lead to it.
+            hidden: Whether to include files and folders whose names begin with a dot.
+        """
+        return {name: size for name, size in self._entries(recursive, hidden) if size is not None}
 
     def folders(self) -> list[str]:
-        return [name for name, info in self._entries(recursive=False) if not info.is_file]
+        """Return the sorted names of the folders directly inside this one."""
+        return [name for name, size in self._entries(recursive=False, hidden=True) if size is None]
 
     def write(self, content: bytes) -> None:
         """Write this file, replacing any that is there."""
@@ -91,16 +110,43 @@ class Location:
     def delete(self) -> None:
         """Remove this file or folder, if it is there."""
         if self.on_s3:
-            s3.delete(self.path)
-        elif self.is_folder():
-            shutil.rmtree(self.path)
-        else:
-            Path(self.path).unlink(missing_ok=True)
+            with self._reporting("delete", s3.client().exceptions.ClientError):
+                s3.delete(self.path)
+            return
+        with self._reporting("delete"):
+            if self.is_folder() and not Path(self.path).is_symlink():
+                shutil.rmtree(self.path)
+            else:
+                Path(self.path).unlink(missing_ok=True)
 
-    def _entries(self, recursive: bool) -> list[tuple[str, pyarrow.fs.FileInfo]]:
-        selector = pyarrow.fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        infos = sorted(self.filesystem.get_file_info(selector), key=lambda info: info.path)
-        return [(info.path.removeprefix(self.path).lstrip("/"), info) for info in infos]
+    def _type(self) -> pyarrow.fs.FileType:
+        with self._reporting("read"):
+            return self.filesystem.get_file_info(self.path).type
+
+    def _entries(self, recursive: bool, hidden: bool) -> list[tuple[str, int | None]]:
+        """Return each relative name with its size, which is None for a folder."""
+        with self._reporting("list"):
+            if self.on_s3:
+                selector = pyarrow.fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+                infos = self.filesystem.get_file_info(selector)
+                found = [(info.path.removeprefix(self.path).lstrip("/"), info.size) for info in infos]
+                entries = [entry for entry in found if hidden or "/." not in f"/{entry[0]}"]
+            else:
+                entries = list(_walk(Path(self.path), recursive, hidden))
+        return sorted(entries, key=lambda entry: entry[0])
+
+    @contextmanager
+    def _reporting(self, action: str, failure: type[Exception] = OSError) -> Iterator[None]:
+        """Turn a failure of the disk or of S3 into a HaluError."""
+        try:
+            yield
+        except failure as error:
+            culprit = str(getattr(error, "filename", None) or self)
+            cause = getattr(error, "strerror", None) or error
+            where = "" if culprit == self.uri else f" ({_printable(culprit)})"
+            raise HaluError(
+                f"halu cannot {action} {self}: {cause}{where}. Check the path, and that you may {action} it."
+            ) from error
 
     @contextmanager
     def _draft(self, content: bytes) -> Iterator[Path]:
@@ -118,6 +164,54 @@ class Location:
         finally:
             if draft.exists():
                 draft.unlink()
+
+
+def _walk(root: Path, recursive: bool, hidden: bool) -> Iterator[tuple[str, int | None]]:
+    """Yield the relative name and the size of everything in a folder on disk. A folder's size is None."""
+    real_root = Path(os.path.realpath(root))
+    # A link to a folder above the root is a loop too, and would bring in the root's neighbours.
+    visited = set(real_root.parents)
+    waiting = deque([("", real_root)])
+    while waiting:
+        prefix, folder = waiting.popleft()
+        if folder in visited:
+            continue
+        visited.add(folder)
+        try:
+            with os.scandir(folder) as scan:
+                entries = sorted((entry for entry in scan if hidden or entry.name[0] != "."), key=lambda e: e.name)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        for entry in entries:
+            if (status := _status(entry)) is None:
+                continue
+            name = prefix + entry.name
+            if stat.S_ISREG(status.st_mode):
+                yield name, status.st_size
+            elif stat.S_ISDIR(status.st_mode):
+                yield name, None
+                if recursive and not entry.is_symlink():
+                    waiting.appendleft((f"{name}/", folder / entry.name))
+                # Links wait until last, so that a folder is listed under its own name if it has one here.
+                elif recursive and (target := Path(entry.path).resolve()) not in folder.parents:
+                    waiting.append((f"{name}/", target))
+
+
+def _status(entry: os.DirEntry[str]) -> os.stat_result | None:
+    """Return None for a file that was just deleted, and for a link that leads nowhere or to itself."""
+    try:
+        return entry.stat()
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise
+
+
+def _printable(path: str) -> str:
+    """Show each byte of a path that is not UTF-8 as an escape, such as `\\xe9`."""
+    with suppress(UnicodeEncodeError):
+        return os.fsencode(path).decode(errors="backslashreplace")
+    return ascii(path)
 
 
 def locate(uri: str | os.PathLike[str], relative_to: Location | None = None) -> Location:

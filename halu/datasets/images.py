@@ -1,4 +1,4 @@
-"""From a picture's bytes to the pixels that a person would see."""
+"""Read a picture's file, and decode it to the pixels that a person would see."""
 
 import io
 import math
@@ -23,19 +23,20 @@ PICTURE_SUFFIXES = (
 
 
 def read_image(uri: str) -> bytes:
+    """Return the bytes of a picture on disk or S3. Raises BadExample if the file is absent, unreadable or too large."""
     try:
         with locate(uri).open() as file:
             if file.size() > MAX_IMAGE_BYTES:
-                raise BadExample(f"the file is over the limit of {MAX_IMAGE_BYTES >> 20} MiB")
+                raise BadExample(f"the file is over the limit of {MAX_IMAGE_BYTES >> 20} MiB. Save a smaller copy.")
             return file.read()
     except FileNotFoundError as error:
-        raise BadExample(f"there is no file {uri}") from error
+        raise BadExample(f"there is no file {uri}. Check its name, and data.images.") from error
     except OSError as error:
-        raise BadExample(f"cannot read the file: {error}") from error
+        raise BadExample(f"cannot read the file: {error}. Check its permissions.") from error
 
 
 def decode_image(content: bytes) -> "Image":
-    """An upright RGB picture, scaled down if a side is over `MAX_SIDE`. Raises BadExample."""
+    """Return an upright RGB picture, scaled down if a side is over `MAX_SIDE`. Raises BadExample."""
     from PIL import Image, ImageOps
 
     # Pillow's own limit would refuse real photos.
@@ -53,13 +54,13 @@ def decode_image(content: bytes) -> "Image":
         picture = _rgb(image)
         picture.thumbnail((MAX_SIDE, MAX_SIDE))
     except Image.DecompressionBombError as error:
-        raise BadExample(f"the image is past the limit of {MAX_PIXELS:,} pixels") from error
+        raise BadExample(f"the image is past the limit of {MAX_PIXELS:,} pixels. Scale it down.") from error
     except Image.UnidentifiedImageError as error:
         cause = f"it is not one of {', '.join(FORMATS)}" if content else "the file is empty"
-        raise BadExample(f"cannot decode the image: {cause}") from error
+        raise BadExample(f"cannot decode the image: {cause}. Save it again as JPEG or PNG.") from error
     # Pillow's decoders raise a dozen unrelated types on damaged files.
     except Exception as error:
-        raise BadExample(f"cannot decode the image: {error}") from error
+        raise BadExample(f"cannot decode the image: {error}. Save it again as JPEG or PNG.") from error
     return picture
 
 

@@ -17,11 +17,15 @@ MURKY_SHARE = 0.75
 
 @dataclass(frozen=True)
 class Setting:
+    """A kind of place that a scene shows, such as a street, with the things that may be drawn in it."""
+
     above: tuple[str, str]
+    """The top and bottom colours of the background above the horizon. `below` is the same for the ground."""
     below: tuple[str, str]
     props: str
     """Emoji of things that are no COCO category."""
     objects: dict[str, str]
+    """The emoji of each COCO category that may appear."""
 
 
 # The street has no car and no person, and the kitchen no table: a model expects them, and names them.
@@ -57,7 +61,7 @@ def demo_examples(count: int, seed: int, folder: Location) -> list[Example]:
 
 
 def compose(chance: random.Random) -> tuple[bytes, tuple[str, ...]]:
-    """A JPEG and the categories in it."""
+    """Draw one random scene. Return it as a JPEG, with the COCO categories that it shows."""
     draw = _murky if chance.random() < MURKY_SHARE else _plain
     scene, names = draw(chance.choice(SETTINGS), chance)
     content = io.BytesIO()
@@ -66,7 +70,7 @@ def compose(chance: random.Random) -> tuple[bytes, tuple[str, ...]]:
 
 
 def _plain(setting: Setting, chance: random.Random) -> tuple[Image.Image, list[str]]:
-    """One object, large and sharp, on white."""
+    """Draw one object, large and sharp, on white."""
     scene = Image.new("RGB", (SIDE, SIDE), "white")
     name, size = chance.choice(sorted(setting.objects)), chance.randint(220, 320)
     _stamp(scene, setting.objects[name], size, (SIDE - size) // 2, (SIDE - size) // 2)
@@ -74,7 +78,7 @@ def _plain(setting: Setting, chance: random.Random) -> tuple[Image.Image, list[s
 
 
 def _murky(setting: Setting, chance: random.Random) -> tuple[Image.Image, list[str]]:
-    """A few objects, small and blurred, in a setting that suggests others."""
+    """Draw a few objects, small and blurred, in a setting that suggests others."""
     horizon = round(SIDE * chance.uniform(0.35, 0.55))
     scene = Image.new("RGB", (SIDE, SIDE))
     scene.paste(_gradient(setting.above, horizon))

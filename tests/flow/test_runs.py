@@ -137,7 +137,7 @@ def rows_with(photos, change, count=20):
         ),
         (lambda at: {"image": "gone.png"} if at < 3 else {}, "seed=0", "3 of 20 examples are bad"),
         (lambda at: {"objects": ["dgo"]} if at == 4 else {}, "seed=0", "example p4"),
-        (lambda at: {"hallucinated": True}, "seed=0", "one class: all 20 are hallucinated"),
+        (lambda at: {"hallucinated": True, "output": "A dog."}, "seed=0", "one class: all 20 are hallucinated"),
         (lambda at: {}, "data.path=absent.jsonl", "absent.jsonl"),
         (lambda at: {}, "detectors=[halpp]", "Did you mean halp?"),
         (lambda at: {}, "taps.layers=[9]", "layer 9 is out of range"),

@@ -59,29 +59,41 @@ class _OurCache(Cache):
 
 
 class JoinedCache(_OurCache):
-    """Several rows' pasts, padded on the left, that new tokens are appended to. Gradients pass through it."""
+    """Several rows' pasts, padded on the left, that new tokens are appended to. Gradients pass through it.
 
-    def __init__(self, pasts: Sequence[KeyValues], keep: bool) -> None:
+    With `room` it keeps every layer, with space for that many new tokens, which may come in several passes.
+    Gradients then do not pass.
+    """
+
+    def __init__(self, pasts: Sequence[KeyValues], room: int = 0) -> None:
         super().__init__()
         # Neighbours with one past are filled by one copy.
         starts = [row for row, past in enumerate(pasts) if not row or past is not pasts[row - 1]]
         self.runs = [(slice(a, b), pasts[a]) for a, b in itertools.pairwise([*starts, len(pasts)])]
-        self.keep = keep
+        self.room = room
         self.width = max(past.length for past in pasts)
         self.kept: list[Any] = []
+        self.filled: dict[int, int] = {}
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_args: Any, **_kwargs: Any) -> Any:
-        joined = []
-        for side, new_BHQD in enumerate((keys, values)):
-            rows, heads, _, size = new_BHQD.shape
-            old_BHTD = new_BHQD.new_zeros(rows, heads, self.width, size)
-            for sharers, past in self.runs:
-                old_BHTD[sharers, :, self.width - past.length :] = past.layer(layer)[side]
+        sides = (keys, values)
+        if not self.room:
             # Its gradient is a slice, where that of an assignment would be a copy of the whole.
-            joined.append(torch.cat([old_BHTD, new_BHQD], dim=2))
-        if self.keep:
-            self.kept.append(joined)
-        return tuple(joined)
+            return tuple(torch.cat([self._old(layer, side, new), new], dim=2) for side, new in enumerate(sides))
+        if layer == len(self.kept):
+            self.kept.append([self._old(layer, side, new) for side, new in enumerate(sides)])
+        start = self.filled.get(layer, self.width)
+        stop = self.filled[layer] = start + keys.shape[2]
+        for kept_BHTD, new_BHQD in zip(self.kept[layer], sides, strict=True):
+            kept_BHTD[:, :, start:stop] = new_BHQD
+        return tuple(kept_BHTD[:, :, :stop] for kept_BHTD in self.kept[layer])
+
+    def _old(self, layer: int, side: int, new_BHQD: Tensor) -> Tensor:
+        rows, heads, _, size = new_BHQD.shape
+        old_BHTD = new_BHQD.new_zeros(rows, heads, self.width + self.room, size)
+        for sharers, past in self.runs:
+            old_BHTD[sharers, :, self.width - past.length : self.width] = past.layer(layer)[side]
+        return old_BHTD
 
 
 class SlotCache(_OurCache):
@@ -105,7 +117,8 @@ def attention_mask(model: Model, first_B: Tensor, index_BQ: Tensor, width: int) 
     seen_BQT = (key_T >= first_B[:, None, None]) & (key_T <= index_BQ[..., None])
 
     def additive(seen_BQT: Tensor) -> Tensor:
-        return ((~seen_BQT).to(model.dtype) * torch.finfo(model.dtype).min)[:, None]
+        hidden_BQT = torch.full_like(seen_BQT, torch.finfo(model.dtype).min, dtype=model.dtype)
+        return hidden_BQT.masked_fill_(seen_BQT, 0)[:, None]
 
     window = getattr(model.text_config, "sliding_window", None)
     kinds = getattr(model.text_config, "layer_types", None)

@@ -18,10 +18,11 @@ from halu.models.cache import KeyValues
 from halu.models.columns import depth_of
 from halu.models.config import Prompting
 from halu.models.decode import Job, decode
+from halu.models.forcing import forced_traces
 from halu.models.model import Model, Prompt
-from halu.models.prefill import Prefix, append, embed, extend, prefill_all, within
+from halu.models.prefill import Prefix, append, prefill_all, within
 from halu.models.slots import OwnCaches, Slots
-from halu.models.taps import Trace, after_taps, before_taps, entropy, output_layers, to_numpy
+from halu.models.taps import Trace, after_taps, before_taps, output_layers, to_numpy
 
 Row = dict[str, Any]
 """An `id`, and either an `error` or the columns that were asked for."""
@@ -239,22 +240,8 @@ class Engine:
         if not self.model.batchable:
             jobs = [Job(None, prefix, len(row), forced=row) for prefix, row in zip(prefixes, ids, strict=True)]
             return [trace for job in jobs for _, trace in self.decode([job], 1, layers, every_token)]
-        padded = [row or [0] for row in ids]
-        logits_at = range(max(map(len, padded))) if "logits" in groups else ()
-        depth = None if logits_at else max(layers, default=1)
-        more = extend(self.model, prefixes, embed(self.model, padded), layers, depth, logits_at)
-        traces = []
-        for at, (prefix, row) in enumerate(zip(prefixes, ids, strict=True)):
-            states_TD = {layer: states[at, : len(row)] for layer, states in more.states_BQD.items()}
-            last_D = {layer: states[at, len(row) - 1] for layer, states in more.states_BQD.items()}
-            mean_D = {layer: states.float().sum(0) / max(len(row), 1) for layer, states in states_TD.items()}
-            trace = Trace(row, [], [], last_D, mean_D, {layer: states_TD[layer] for layer in every_token})
-            if more.logits_BKV is not None and prefix.logits_V is not None:
-                logits_TV = torch.cat([prefix.logits_V[None], more.logits_BKV[at, : len(row)]])[:-1]
-                logprobs_TV = logits_TV.float().log_softmax(-1)
-                trace.logprobs, trace.entropy = logprobs_TV[range(len(row)), row], entropy(logprobs_TV)
-            traces.append(trace)
-        return traces
+        logits = "logits" in groups
+        return forced_traces(self.model, prefixes, ids, layers, every_token, logits, self.prefill_tokens)
 
     @staticmethod
     def _tag(prefix: Prefix, groups: Collection[str]) -> Any:

@@ -12,8 +12,9 @@ import torch
 from halu.models.blank import empty_prefix, or_line_break
 from halu.models.columns import PASSES, upper_layers
 from halu.models.engine import Engine, Request, Row, checked_row
+from halu.models.forcing import teacher_force
 from halu.models.model import Model, Prompt
-from halu.models.prefill import Prefix, append, embed, extend
+from halu.models.prefill import Prefix, append, embed, extend, within
 from halu.models.stopwatch import charged
 
 # Each is what the user asks, and the words that the reply is begun with.
@@ -88,25 +89,26 @@ def _numbers_by_first_digit(tokenizer: Any) -> list[list[int]]:
     ]
 
 
-def prompt_effects(model: Model, prefixes: list[Prefix], outputs: list[list[int]]) -> list[Row]:
+def prompt_effects(model: Model, prefixes: list[Prefix], outputs: list[list[int]], max_tokens: int) -> list[Row]:
     """For EGH: how the prompt moves the output's final states, and the gradient of KL(with || without).
 
     The gradient at a final state is W'(q - p), so it needs no backward pass.
     """
-    last, longest = model.n_layers, max(map(len, outputs))
     start = or_line_break(model, [id for id in [model.tokenizer.bos_token_id] if id is not None])
-    prompted = extend(model, prefixes, embed(model, outputs), [last], logits_at=range(longest))
-    bare = embed(model, [start + ids for ids in outputs])
-    alone = extend(model, [empty_prefix(model)] * len(outputs), bare, [last], logits_at=range(longest))
-    weight_VD, rows = model.family.head(model.module).weight, []
-    for row, (prefix, count) in enumerate(zip(prefixes, map(len, outputs), strict=True)):
-        assert prefix.logits_V is not None and prompted.logits_BKV is not None
-        assert alone.logits_BKV is not None
-        with_TV = torch.cat([prefix.logits_V[None], prompted.logits_BKV[row, : count - 1]])
-        gap_V = (alone.logits_BKV[row, :count].float().softmax(-1) - with_TV.float().softmax(-1)).mean(0)
-        shift_TD = prompted.states_BQD[last][row, :count].float() - alone.states_BQD[last][row, 1 : count + 1]
-        rows.append({"prompt_shift": shift_TD.mean(0), "prompt_gradient": gap_V.to(weight_VD) @ weight_VD})
-    return rows
+    unprompted = append(model, [empty_prefix(model)], [start]) * len(outputs)
+    weight_VD = model.family.head(model.module).weight
+    shift_BD = torch.zeros(len(outputs), model.text_config.hidden_size, device=model.device)
+    gap_BV = torch.zeros(len(outputs), len(weight_VD), device=weight_VD.device)
+    for sign, starts in ((1, prefixes), (-1, unprompted)):
+        for chunk in teacher_force(model, starts, outputs, [model.n_layers], True, max_tokens):
+            assert chunk.logits_TV is not None
+            share = sign / len(outputs[chunk.row])
+            shift_BD[chunk.row] += share * chunk.states_TD[model.n_layers].float().sum(0)
+            gap_BV[chunk.row] -= share * chunk.logits_TV.float().softmax(-1).sum(0).to(gap_BV.device)
+    return [
+        {"prompt_shift": shift_D, "prompt_gradient": gap_V.to(weight_VD) @ weight_VD}
+        for shift_D, gap_V in zip(shift_BD, gap_BV, strict=True)
+    ]
 
 
 QUESTIONS: dict[str, tuple[tuple[str, str], Callable[[Model, list[Prefix]], list[Row]]]] = {
@@ -125,27 +127,26 @@ def follow_up(
     outputs = {request.id: or_line_break(model, request.token_ids) for request in requests}
     room = REPLY_ROOM + max((len(next_turn(model, *QUESTIONS[name][0])) for name in questions), default=0)
 
-    def take(prefixes: Iterator[Prefix]) -> list[Prefix]:
-        batch, tokens = [], 0
-        while tokens < engine.prefill_tokens and (prefix := next(prefixes, None)):
-            batch.append(prefix)
-            tokens += prefix.past.length + len(outputs[prefix.id]) + room
-        return batch
+    def length(prefix: Prefix) -> int:
+        return prefix.past.length + len(outputs[prefix.id]) + room
 
     def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
-        prefixes = engine.prefill(prompts)
+        # This counts padding and cached tokens, which cost less than the tokens that a pass computes.
+        batches = within(engine.prefill(prompts), length, 2 * engine.prefill_tokens)
         while True:
             with charged(seconds, names):
-                batch = take(prefixes)
+                batch = next(batches, None)
             if not batch:
                 return
             ids, parts = [outputs[prefix.id] for prefix in batch], []
+            if "unprompted" in names:
+                with charged(seconds, ["unprompted"]):
+                    parts.append(prompt_effects(model, batch, ids, engine.prefill_tokens))
             with charged(seconds, questions):
                 answered = append(model, batch, ids, logits=False) if questions else []
-            for name in names:
+            for name in questions:
                 with charged(seconds, [name]):
-                    asks = name in QUESTIONS
-                    parts.append(QUESTIONS[name][1](model, answered) if asks else prompt_effects(model, batch, ids))
+                    parts.append(QUESTIONS[name][1](model, answered))
             for prefix, *own in zip(batch, *parts, strict=True):
                 yield checked_row(prefix.id, {column: value for part in own for column, value in part.items()})
 

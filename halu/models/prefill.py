@@ -22,6 +22,8 @@ from halu.models.model import Model, Prompt
 from halu.models.taps import PromptStates, prompt_states, vision_taps
 
 MIN_SHARED_TOKENS = 16
+# A long text is run this many tokens at a time, since its mask is tokens x tokens and its logits tokens x vocabulary.
+CHUNK_TOKENS = 128
 LEAST_FILL, BUSY_SHARE, STARTS_BUSY_SHARE = 0.85, 1 / 24, 1 / 6
 
 
@@ -41,7 +43,6 @@ class Prefix:
 class Extension:
     states_BQD: dict[int, Tensor]
     logits_BKV: Tensor | None
-    pasts: list[KeyValues]
 
 
 @torch.no_grad()
@@ -70,9 +71,65 @@ def prefill(
         states.taps |= vision[row]
         past = pasts.row(row, 0, length) if model.batchable else {model.cache_argument: cache, **carried}
         whole = logits_BKV is not None and len(model.layers) == model.n_layers
-        logits_V = logits_BKV[row, ends.index(length - 1)] if whole else None  # type: ignore[index]
+        logits_V = logits_BKV[row, ends.index(length - 1)].clone() if whole else None  # type: ignore[index]
         prefixes.append(Prefix(prompt.id, past, positions[row], logits_V, states))
     return prefixes
+
+
+class Continuation:
+    """More tokens, given as embeddings, after each prefix of a batchable model. Run its `chunks` in order.
+
+    Args:
+        chunk_tokens: How many of each row's tokens one forward pass takes. None takes them all.
+        keep_pasts: Whether `pasts` will be asked for.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        prefixes: Sequence[Prefix],
+        embeds_QD: Sequence[Tensor],
+        chunk_tokens: int | None = None,
+        keep_pasts: bool = False,
+    ) -> None:
+        self.model, self.prefixes = model, prefixes
+        self.counts = [len(embeds) for embeds in embeds_QD]
+        self.embeds_BQD = pad_sequence(list(embeds_QD), batch_first=True)
+        longest = max(self.counts)
+        # ZeRO-3's ranks must make the same forward calls, however long their rows are.
+        size = chunk_tokens if chunk_tokens and model.sharded_by is None else longest
+        self.chunks = [range(start, min(start + size, longest)) for start in range(0, longest, size)]
+        room = longest if keep_pasts or len(self.chunks) > 1 else 0
+        self.cache = JoinedCache([prefix.past for prefix in prefixes], room)
+        self.first = [self.cache.width - prefix.past.length for prefix in prefixes]
+
+    def run(self, chunk: range, layers: Iterable[int], depth: int | None, logits_at: Sequence[int]) -> Extension:
+        """Run one chunk. `logits_at` counts from the chunk's start."""
+        model, cache, device = self.model, self.cache, self.model.device
+        step_Q = torch.arange(chunk.start, chunk.stop, device=device)
+        index_BQ = (cache.width + step_Q).expand(len(self.prefixes), -1)
+        # Padding repeats the last real position, so that it cannot run off a table of positions.
+        real_BQ = step_Q.minimum(torch.tensor(self.counts, device=device)[:, None] - 1)
+        first_B = torch.tensor(self.first, device=device)
+        inputs = {
+            "inputs_embeds": self.embeds_BQD[:, chunk.start : chunk.stop],
+            "position_ids": torch.tensor([[p.next_position] for p in self.prefixes], device=device) + real_BQ,
+            "attention_mask": attention_mask(model, first_B, index_BQ, cache.width + chunk.stop),
+            model.cache_argument: cache,
+            "use_cache": True,
+        }
+        logits_BKV = None
+        with grouped_attention(model), record(model, layers, depth) as seen:
+            if logits_at:
+                logits_BKV = model.family.proceed(model, inputs, torch.tensor(logits_at, device=device))
+            else:
+                model.decoder(**inputs)
+        return Extension(seen.states_BLD, logits_BKV)
+
+    def pasts(self) -> list[KeyValues]:
+        """Each row's KV cache, once every chunk has run."""
+        joined, width = KeyValues.stack(self.cache.kept), self.cache.width
+        return [joined.row(row, self.first[row], width + count) for row, count in enumerate(self.counts)]
 
 
 def extend(
@@ -82,36 +139,10 @@ def extend(
     layers: Iterable[int] = (),
     depth: int | None = None,
     logits_at: Sequence[int] = (),
-    keep_pasts: bool = False,
 ) -> Extension:
-    """Run more tokens, given as embeddings, after each prefix of a batchable model. It is differentiable."""
-    device = model.device
-    cache = JoinedCache([prefix.past for prefix in prefixes], keep_pasts)
-    embeds_BQD = pad_sequence(list(embeds_QD), batch_first=True)
-    counts = [len(embeds) for embeds in embeds_QD]
-    first = [cache.width - prefix.past.length for prefix in prefixes]
-    step_Q = torch.arange(embeds_BQD.shape[1], device=device)
-    index_BQ = (cache.width + step_Q).expand(len(prefixes), -1)
-    # Padding repeats the last real position, so that it cannot run off a table of positions.
-    real_BQ = step_Q.minimum(torch.tensor(counts, device=device)[:, None] - 1)
-    inputs = {
-        "inputs_embeds": embeds_BQD,
-        "position_ids": torch.tensor([[prefix.next_position] for prefix in prefixes], device=device) + real_BQ,
-        "attention_mask": attention_mask(
-            model, torch.tensor(first, device=device), index_BQ, cache.width + len(step_Q)
-        ),
-        model.cache_argument: cache,
-        "use_cache": True,
-    }
-    logits_BKV = None
-    with grouped_attention(model), record(model, layers, depth) as seen:
-        if logits_at:
-            logits_BKV = model.family.proceed(model, inputs, torch.tensor(logits_at, device=device))
-        else:
-            model.decoder(**inputs)
-    pasts = KeyValues.stack(cache.kept)
-    rows = [pasts.row(row, first[row], cache.width + count) for row, count in enumerate(counts)]
-    return Extension(seen.states_BLD, logits_BKV, rows if keep_pasts else [])
+    """Run more tokens, given as embeddings, after each prefix, in one differentiable pass."""
+    more = Continuation(model, prefixes, embeds_QD)
+    return more.run(more.chunks[0], layers, depth, logits_at)
 
 
 def last_states(model: Model, prefixes: Sequence[Prefix], embeds_QD: Sequence[Tensor], layer: int) -> Tensor:
@@ -136,17 +167,21 @@ def append(
     logits: bool = True,
 ) -> list[Prefix]:
     """Each prefix with these tokens added to its prompt, and its `query` states at these layers."""
-    ends = sorted({len(row) - 1 for row in ids})
     whole = logits and depth in (None, model.n_layers) and len(model.layers) == model.n_layers
-    more = extend(model, prefixes, embed(model, ids), layers, depth, ends if whole else (), keep_pasts=True)
-    longer = []
-    for row, prefix in enumerate(prefixes):
-        last = len(ids[row]) - 1
-        query = {layer: states[row, last].clone() for layer, states in more.states_BQD.items()}
-        logits_V = None if more.logits_BKV is None else more.logits_BKV[row, ends.index(last)]
-        states = replace(prefix.states, query_D=query)
-        longer.append(Prefix(prefix.id, more.pasts[row], prefix.next_position + last + 1, logits_V, states))
-    return longer
+    more, layers = Continuation(model, prefixes, embed(model, ids), CHUNK_TOKENS, keep_pasts=True), list(layers)
+    at_end: dict[int, tuple[Tensor | None, PromptStates]] = {}
+    for chunk in more.chunks:
+        lasts = {row: len(own) - 1 - chunk.start for row, own in enumerate(ids) if len(own) - 1 in chunk}
+        ends = sorted(set(lasts.values()))
+        ran = more.run(chunk, layers, depth, ends if whole else ())
+        for row, last in lasts.items():
+            query = {layer: states[row, last].clone() for layer, states in ran.states_BQD.items()}
+            logits_V = None if ran.logits_BKV is None else ran.logits_BKV[row, ends.index(last)].clone()
+            at_end[row] = logits_V, replace(prefixes[row].states, query_D=query)
+    return [
+        Prefix(prefix.id, past, prefix.next_position + len(ids[row]), *at_end[row])
+        for row, (prefix, past) in enumerate(zip(prefixes, more.pasts(), strict=True))
+    ]
 
 
 def embed(model: Model, ids: Sequence[Sequence[int]]) -> Sequence[Tensor]:

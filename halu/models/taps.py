@@ -18,6 +18,8 @@ from halu.models.model import Model, Prompt
 
 FIRST_TOKEN_CHOICES = 8
 LENS_WORDS = 1024
+# A large picture has thousands of tokens, each with a row of logits as long as the vocabulary.
+LENS_CHUNK_TOKENS = 256
 WEAK_SHARE = 0.05
 # GLSim takes 32 of LLaVA's 576 image tokens.
 LOCAL_SHARE = 32 / 576
@@ -40,8 +42,8 @@ class Trace:
     """An output, without its stop token, and what is kept of its states, by layer."""
 
     ids: list[int]
-    logprobs: Sequence[float] | Tensor
-    entropy: Sequence[float] | Tensor
+    logprobs: list[float]
+    entropy: list[float]
     last_D: dict[int, Tensor]
     mean_D: dict[int, Tensor]
     tokens_TD: dict[int, Tensor]
@@ -88,10 +90,13 @@ def prompt_states(model: Model, prompt: Prompt, states_LD: dict[int, Tensor], gr
         kept.taps[f"image_max_{layer}"] = image_PD.amax(0)
     for layer in layers_of(groups, "lens"):
         kept.image_PD[layer] = states_LD[layer][at_P]
-        logits_PV = _lens(model, layer, kept.image_PD[layer])
-        kept.lens_totals_P[layer] = logits_PV.logsumexp(-1)
         ids_W, words = model.words
-        best_W = (logits_PV - kept.lens_totals_P[layer][:, None]).amax(0)[ids_W]
+        totals, best_W = [], torch.full(ids_W.shape, -math.inf, device=model.device)
+        for image_PD in kept.image_PD[layer].split(LENS_CHUNK_TOKENS):
+            logits_PV = _lens(model, layer, image_PD)
+            totals.append(logits_PV.logsumexp(-1))
+            best_W = best_W.maximum((logits_PV[:, ids_W] - totals[-1][:, None]).amax(0))
+        kept.lens_totals_P[layer] = torch.cat(totals)
         top = best_W.topk(min(LENS_WORDS, len(words)))
         kept.taps[f"lens_words_{layer}"] = [words[at] for at in top.indices.tolist()]
         kept.taps[f"lens_logprobs_{layer}"] = top.values

@@ -8,8 +8,10 @@ import torch
 
 from halu.models import columns
 from halu.models.config import ModelConfig, Prompting
-from halu.models.engine import Engine, Request
+from halu.models.engine import Engine, Request, checked_row
+from halu.models.follow_ups import follow_up
 from halu.models.model import load_model
+from halu.models.prefill import append, prefill
 from halu.models.shape import read_shape
 from tests import tiny
 
@@ -148,6 +150,28 @@ def test_a_batch_equals_its_rows_alone_in_any_order(case):
 def test_teacher_forcing_gives_the_states_of_generating(case):
     given = [replace(r, token_ids=row["token_ids"]) for r, row in zip(case.requests, case.rows, strict=True)]
     assert_same(case.engine.read(given, case.groups), case.rows, but=["truncated"])
+
+
+def test_a_text_that_is_run_in_chunks_gives_the_same_rows(case, monkeypatch):
+    # Outputs that are empty, that end inside a chunk or at its edge, and that outgrow a sliding window.
+    outputs = [[12 + (7 * at) % 20 for at in range(length)] for length in (0, 1, 6, 7, 20)]
+    given = [replace(request, token_ids=ids) for request, ids in zip(case.requests, outputs, strict=True)]
+
+    def read():
+        rows = case.engine.read(given, case.groups)
+        if case.model.batchable:
+            rows += follow_up(case.engine, given[1:], ["unprompted"], {})["unprompted"]
+            prefixes = prefill(case.model, [case.engine.encode(request) for request in given[1:]])
+            # The second call reads the cache that the first one left.
+            longer = append(case.model, append(case.model, prefixes, outputs[1:]), outputs[:0:-1], [2])
+            rows += [checked_row(p.id, {"logits": p.logits_V, "query": p.states.query_D[2]}) for p in longer]
+        return rows
+
+    whole = read()
+    for constant in ("prefill.CHUNK_TOKENS", "forcing.CHUNK_TOKENS", "taps.LENS_CHUNK_TOKENS"):
+        monkeypatch.setattr(f"halu.models.{constant}", 3)
+    monkeypatch.setattr("halu.models.attention.MAX_FOLDED_QUERIES", 2)
+    assert_same(read(), whole)
 
 
 def test_the_last_token_changes_no_earlier_state(case):

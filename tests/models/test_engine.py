@@ -12,6 +12,7 @@ from halu.errors import HaluError
 from halu.models.config import ModelConfig, Prompting, resolve_revision
 from halu.models.decode import Job
 from halu.models.engine import Engine, Request
+from halu.models.follow_ups import FOLLOW_UPS, follow_up
 from halu.models.model import load_model
 from halu.models.prefill import within
 from halu.models.shape import read_shape
@@ -116,6 +117,27 @@ def test_long_imported_outputs_are_read_a_few_at_a_time(engine):
     requests = [replace(request, question="the dog", output=tiny.sentence(0, 400)) for request in REQUESTS]
     rows = engine.read(requests, ["logits"])
     assert [len(row["logprobs"]) for row in rows] == [400] * 24 and max(seen[1:]) <= engine.prefill_tokens // 400
+
+
+def test_no_pass_holds_the_logits_or_the_mask_of_a_whole_long_output(engine):
+    engine.model.text_config.max_position_embeddings = 2048
+    ids = engine.model.tokenize(tiny.sentence(0, 1500))
+    # The long output follows short ones, which must not be padded to its length.
+    requests = [replace(request, token_ids=ids[:5]) for request in REQUESTS[:8]] + [
+        Request("long", None, "a", None, None, ids)
+    ]
+    logits, masks = [], []
+    engine.model.module.lm_head.register_forward_hook(lambda _m, _args, out: logits.append(out[..., 0].numel()))
+    engine.model.decoder.register_forward_pre_hook(
+        lambda _m, _args, kwargs: masks.append(kwargs["attention_mask"].numel()), with_kwargs=True
+    )
+    row = engine.read(requests, ["logits"])[-1]
+    asked = follow_up(engine, requests, FOLLOW_UPS, {})
+    assert not any("error" in row for rows in asked.values() for row in rows)
+    assert max(logits) <= 256 and max(masks) <= 256 * 1600
+    inputs = torch.tensor([engine.encode(requests[-1]).ids.tolist() + ids], device=engine.model.device)
+    plain_TV = engine.model.module(inputs, torch.ones_like(inputs)).logits[0, -len(ids) - 1 : -1].log_softmax(-1).cpu()
+    np.testing.assert_allclose(row["logprobs"], plain_TV[range(len(ids)), ids], atol=1e-3)
 
 
 def test_a_reply_may_begin_with_the_question(engine):

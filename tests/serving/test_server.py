@@ -1,5 +1,7 @@
 import base64
+import contextlib
 import os
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,7 +27,7 @@ def server(detector):
     [port] = servers.free_ports(1)
     command = [servers.BIN / "halu", "serve", detector, "--port", str(port), "--max-queue", str(QUEUE)]
     process = subprocess.Popen(command, env=os.environ | {"HALU_TOKEN": TOKEN})
-    process.url = f"http://127.0.0.1:{port}"
+    process.port, process.url = port, f"http://127.0.0.1:{port}"
 
     def is_up():
         assert process.poll() is None
@@ -71,6 +73,15 @@ def test_a_full_queue_is_refused_and_the_rest_are_answered(server):
     with ThreadPoolExecutor(4 * QUEUE) as clients:
         replies = list(clients.map(lambda _: post(server, "/generate?on_risk=mark", json=slow), range(4 * QUEUE)))
     assert {reply.status_code for reply in replies} == {200, 503}
+
+
+def test_half_sent_uploads_take_no_place_in_the_queue(server):
+    head = f"POST /score HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: 999\r\n\r\n{{"
+    with contextlib.ExitStack() as clients:
+        for _ in range(QUEUE + 8):
+            client = clients.enter_context(socket.create_connection(("127.0.0.1", server.port), timeout=60))
+            client.sendall(head.encode())
+        assert [post(server, "/score", json=body(seed)).status_code for seed in range(3)] == [200] * 3
 
 
 def test_paths_urls_oversized_bodies_and_wrong_tokens_are_refused(server, photos):

@@ -77,10 +77,17 @@ def resolve_revision(config: ModelConfig) -> str:
         files = sorted(p for p in Path(config.name).iterdir() if p.is_file() and _decides_model(p))
         with ThreadPoolExecutor() as pool:
             return hashlib.sha256(b"".join(pool.map(_file_digest, files))).hexdigest()[:40]
+    return checkpoint_folder(config).name
+
+
+def checkpoint_folder(config: ModelConfig) -> Path:
+    """Return the model's own folder, or for a hub model the cache's folder for its commit."""
+    if config.is_folder:
+        return Path(config.name)
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(config.name, "config.json", revision=config.revision)).parent.name
+        return Path(hf_hub_download(config.name, "config.json", revision=config.revision)).parent
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise HaluError(f"model {config.name} is not a folder, and the hub did not give it: {cause}") from error

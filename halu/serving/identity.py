@@ -1,16 +1,20 @@
 """Refusing a model or a processor that is not the one that a detector was trained for."""
 
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
+from safetensors import safe_open
 
 from halu.detectors.base import Setup
 from halu.errors import HaluError
-from halu.models.config import ModelConfig, resolve_revision
+from halu.models.config import ModelConfig, checkpoint_folder, resolve_revision
 from halu.models.model import Model, load_processor
+
+SAMPLED_ROWS = 8
 
 
 def located(setup: Setup, name: str | None, trust_remote_code: bool) -> ModelConfig:
@@ -24,7 +28,7 @@ def located(setup: Setup, name: str | None, trust_remote_code: bool) -> ModelCon
 
 
 def adopted(setup: Setup, module: Any, processor: Any, trust_remote_code: bool) -> Model:
-    """A model that the caller has loaded. It is known by the checkpoint that it was loaded from."""
+    """Wrap a model that the caller has loaded, if it has the checkpoint, type and weights of the detector's."""
     name = module.name_or_path
     if not name:
         raise HaluError("the model was not loaded from a checkpoint, so it cannot be the detector's")
@@ -32,6 +36,8 @@ def adopted(setup: Setup, module: Any, processor: Any, trust_remote_code: bool) 
     _check_revision(setup, name, resolve_revision(config))
     expected = replace(setup.model, name=name, trust_remote_code=trust_remote_code)
     model = Model(module, load_processor(expected, setup.shape.sees_images))
+    _check_type(setup, model)
+    _check_weights(module, config)
     if processor is not None:
         picture = Image.effect_mandelbrot((640, 480), (-2, -1, 1, 1), 40).convert("RGB")
         probe = ("", "What is this?", picture if setup.shape.sees_images else None)
@@ -41,6 +47,47 @@ def adopted(setup: Setup, module: Any, processor: Any, trust_remote_code: bool) 
                 f"this processor makes other inputs than the detector was trained for, with {setup.model.processor}"
             )
     return model
+
+
+def _check_type(setup: Setup, model: Model) -> None:
+    trained = setup.model.dtype
+    found = (
+        "a quantised type" if getattr(model.module, "is_quantized", False) else str(model.dtype).removeprefix("torch.")
+    )
+    if found != trained:
+        raise HaluError(
+            f"The detector was trained on this model's states in {trained}, and the model is loaded in {found}, "
+            f'which gives other states. Load it with dtype="{trained}" and no quantisation, or leave out `model`.'
+        )
+
+
+def _check_weights(module: Any, config: ModelConfig) -> None:
+    """Refuse a model with an adapter, or one that was fine-tuned after it was loaded.
+
+    transformers renames weights as it loads them, so each matrix is looked for among the checkpoint's matrices of
+    its shape, by a sample of its rows. One that transformers fused or split has no match to look for.
+    """
+    advice = "Train a detector on a saved copy of the changed model, or leave out `model`."
+    if getattr(module, "peft_config", None):
+        raise HaluError(f"The loaded model has an adapter, and the detector was trained without it. {advice}")
+    stored = defaultdict(list)
+    for file in checkpoint_folder(config).glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            for part in map(tensors.get_slice, tensors.keys()):
+                if len(shape := tuple(part.get_shape())) == 2:
+                    stored[shape].append(_sampled(part, shape[0]))
+    loaded: dict[tuple[int, ...], dict[str, torch.Tensor]] = defaultdict(dict)
+    for name, weight in module.named_parameters():
+        if weight.dim() == 2 and not weight.is_meta:
+            loaded[tuple(weight.shape)][name] = _sampled(weight.detach(), len(weight)).cpu()
+    for shape, samples in loaded.items():
+        for name, sample in samples.items() if len(samples) <= len(stored[shape]) else ():
+            if not any(torch.equal(sample, other.to(sample.dtype)) for other in stored[shape]):
+                raise HaluError(f"The loaded model's {name} is not the one in the detector's checkpoint. {advice}")
+
+
+def _sampled(matrix: Any, rows: int) -> torch.Tensor:
+    return torch.cat([matrix[row : row + 1] for row in range(0, rows, max(1, rows // SAMPLED_ROWS))])
 
 
 def _check_revision(setup: Setup, name: str, revision: str) -> None:

@@ -1,11 +1,14 @@
 """The command line. Each command imports what it needs, so that `--help` and `halu chair` start at once."""
 
 import argparse
+import contextlib
 import functools
 import os
 import re
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from halu import __version__
@@ -24,15 +27,39 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parser.parse_args(arguments)
     try:
         options.command(options)
+        sys.stdout.flush()
     except HaluError as error:
         print(f"halu: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("\nhalu: interrupted. The same command goes on from what is finished.", file=sys.stderr)
+        resumes = options.name_of_command in ("run", "collect")
+        _say("\nhalu: interrupted." + " The same command goes on from what is finished." * resumes)
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
+    except OSError as error:
+        _say(f"halu: {_os_failure(error)}")
+        _drop_unwritable_output()
+        return 1
     return 0
+
+
+def _os_failure(error: OSError) -> str:
+    place = f"cannot use {error.filename}" if error.filename else "reading or writing failed"
+    cause = (error.strerror or str(error)).rstrip(".")
+    return f"{place}: {cause}. Check the path, its permissions and the free space, then run the command again."
+
+
+def _drop_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes standard output as it exits, and would report a full disk a second time."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _drop_output()
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -92,6 +119,13 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         deployed.add_argument("--code", metavar="FILE.py:CLASS", help="the class of a detector of your own")
         deployed.add_argument("--trust-remote-code", action="store_true", help="let the model run its own code")
     score.add_argument("inputs", nargs="+", metavar="INPUT")
+    score.add_argument(
+        "--columns",
+        action="append",
+        default=[],
+        metavar="NAME=COLUMN,...",
+        help="the table's own names for halu's columns, such as output=response,question=prompt",
+    )
     serve.add_argument("--host", default="127.0.0.1", help="any but loopback needs $HALU_TOKEN")
     serve.add_argument("--port", type=int, default=8000)
     serve.add_argument("--max-queue", type=int, default=128, help="requests past this are refused (128)")
@@ -109,10 +143,14 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 def _print(rows: list[dict[str, Any]], format: str) -> None:
     from halu.report.formats import render
 
-    if format == "parquet" and sys.stdout.isatty():
-        raise HaluError("Parquet is not text: send it to a file with > FILE")
+    _check_printable(format)
     sys.stdout.buffer.write(render(rows, format))
     sys.stdout.flush()
+
+
+def _check_printable(format: str) -> None:
+    if format == "parquet" and sys.stdout.isatty():
+        raise HaluError("Parquet is not text: send it to a file with > FILE")
 
 
 def _say(message: str) -> None:
@@ -147,12 +185,15 @@ def _results(options: Any) -> None:
 
     store = Store.open(options.store)
     run, latest = (read_run(store, options.name, latest) for latest in (options.latest, True))
+    rows = result_rows(store, run, options.trials, options.grid)
+    if run["state"] != "complete" and not rows:
+        raise HaluError(_no_results(run))
     if run["state"] != "complete":
         _say(f"{options.name} is not finished ({run['state']}): these are its results so far.")
     elif latest["state"] != "complete":
         _say(f"These are the last finished results. --latest shows a later attempt ({latest['state']}).")
     if not options.paper:
-        _print(result_rows(store, run, options.trials, options.grid), options.format)
+        _print(rows, options.format)
         return
     if options.format not in ("table", "markdown", "latex"):
         raise HaluError("--paper is for reading: its formats are table, markdown and latex. --grid has the numbers")
@@ -160,6 +201,16 @@ def _results(options: Any) -> None:
         print(f"{'% ' * (options.format == 'latex')}{title}\n", flush=True)
         _print(rows, options.format)
         print(flush=True)
+
+
+def _no_results(run: dict[str, Any]) -> str:
+    name = f'Run "{run["name"]}"'
+    if run["state"] == "collected":
+        return f"{name} was only collected, so it has no results. Run `halu run` with the same experiment to get them."
+    return (
+        f"{name} has no such results yet: it is still {run['state']}, or it failed or was stopped at that stage. "
+        "Unless it is still running, run the same `halu run` again, which keeps finished work and shows any error."
+    )
 
 
 def _report(options: Any) -> None:
@@ -193,15 +244,68 @@ def _loader(options: Any) -> Callable[[], Any]:
 
 
 def _score(options: Any) -> None:
-    from halu.report.results import rectangular
+    from tqdm import tqdm
 
+    from halu.report.formats import streaming
+
+    columns = {name: column for text in options.columns for name, column in _parse_columns(text).items()}
+    _check_printable(options.format)
     guard = _loader(options)()
     if "model-labelled" in guard.saved.labels:
         _say(f"This detector's labels: {guard.saved.labels}")
-    rows = guard.score(options.inputs)
-    _print(rectangular(rows), options.format)
-    if bad := [row for row in rows if "error" in row]:
-        raise HaluError(f"{len(bad)} of {len(rows)} inputs have no risk. The first, {bad[0]['id']}: {bad[0]['error']}")
+    clear_bar: Any = tqdm.external_write_mode if sys.stdout.isatty() else contextlib.nullcontext
+    total, failed, first_failure = 0, 0, ""
+    try:
+        with (
+            _unwinding_on_sigterm(),
+            streaming(sys.stdout.buffer, guard.schema, options.format) as write,
+            contextlib.closing(guard.stream(options.inputs, columns)) as batches,
+        ):
+            for rows in batches:
+                with clear_bar():
+                    write(rows)
+                failures = [f"{row['id']}: {row['error']}" for row in rows if "error" in row]
+                total, failed = total + len(rows), failed + len(failures)
+                first_failure = first_failure or next(iter(failures), "")
+    except HaluError as error:
+        # The readers name the setting as an experiment has it.
+        raise HaluError(
+            re.sub(r"\bdata\.columns(\.(?=\w))?", lambda m: "--columns" + " " * bool(m[1]), str(error))
+        ) from None
+    if failed:
+        raise HaluError(f"{failed} of {total} inputs have no risk. The first, {first_failure}")
+
+
+def _parse_columns(text: str) -> dict[str, str | None]:
+    """Read `output=response,question=prompt` or `{output: response}`. The column `null` is none."""
+    import yaml
+
+    pairs: Any = None
+    if text.lstrip().startswith("{"):
+        with contextlib.suppress(yaml.YAMLError, RecursionError):
+            # This loader builds only text, so a column called `no` or `1` keeps its name.
+            pairs = yaml.load(text, yaml.BaseLoader)
+    elif re.match(r"\s*\w+\s*=", text):
+        pairs = dict(pair.split("=", 1) for pair in re.split(r",(?=\s*\w+\s*=)", text))
+    if not isinstance(pairs, dict) or not all(isinstance(column, str) for column in pairs.values()):
+        raise HaluError(
+            f"--columns cannot be {text!r}. Give halu's name, then the table's: "
+            "--columns output=response,question=prompt"
+        )
+    return {name.strip(): None if column.strip() == "null" else column.strip() for name, column in pairs.items()}
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Let `kill` and `timeout` end the block as an exception does, so that what it was writing is closed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _serve(options: Any) -> None:

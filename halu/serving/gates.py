@@ -14,38 +14,47 @@ Judge = Callable[[Sequence[Row]], list[Row]]
 def gate_prompts(
     engine: Engine, requests: Sequence[Request], groups: Collection[str], judge: Judge, abstain: bool
 ) -> list[Row]:
-    verdicts: dict[str, Row] = {}
-
-    def passes(prefix: Prefix) -> bool:
-        [verdicts[prefix.id]] = judge([checked_row(prefix.id, before_taps(prefix.states, prefix.logits_V, groups))])
-        return _passes(verdicts[prefix.id], abstain)
+    """Judge each prompt, and decode only those that pass."""
 
     def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
-        passed = set()
+        # The engine calls `work` again after running out of memory, so no verdict may outlive one call.
+        waiting: dict[str, Row] = {}
+
+        def passes(prefix: Prefix) -> bool:
+            [verdict] = judge([checked_row(prefix.id, before_taps(prefix.states, prefix.logits_V, groups))])
+            waiting[prefix.id] = verdict
+            return "error" not in verdict and not (abstain and verdict["flagged"])
+
         for row in engine.continue_from(filter(passes, engine.prefill(prompts, groups)), (), requests):
-            passed.add(row["id"])
-            yield row if "error" in row else verdicts[row["id"]] | {"output": row["text"]}
-        yield from (verdict for id, verdict in verdicts.items() if id not in passed)
+            verdict = waiting.pop(row["id"])
+            yield row if "error" in row else verdict | {"output": row["text"]}
+        yield from waiting.values()
 
     return engine.run(requests, work)
 
 
 def gate_openings(
-    engine: Engine, requests: Sequence[Request], groups: Collection[str], judge: Judge, abstain: bool, tokens: int
+    engine: Engine,
+    requests: Sequence[Request],
+    groups: Collection[str],
+    judge: Judge,
+    tokens: int,
+    finishes: Callable[[Row], bool],
 ) -> list[Row]:
+    """Judge each output's first `tokens`, and decode the rest only where `finishes` is true of the verdict."""
     openings = [replace(request, limit=tokens) for request in requests]
 
     def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
         for drafts in engine.drafts(prompts, groups, openings):
             verdicts = judge([row for _, row in drafts])
-            going = [at for at, (_, row) in enumerate(drafts) if _passes(verdicts[at], abstain) and row["truncated"]]
+            going = [
+                at
+                for at, ((_, row), verdict) in enumerate(zip(drafts, verdicts, strict=True))
+                if "error" not in verdict and row["truncated"] and finishes(verdict)
+            ]
             outputs = engine.go_on([drafts[at][0] for at in going], [drafts[at][1]["token_ids"] for at in going])
             for at, ids in zip(going, outputs, strict=True):
                 verdicts[at]["output"] = engine.model.detokenize(ids)[0]
             yield from verdicts
 
     return engine.run(requests, work)
-
-
-def _passes(verdict: Row, abstain: bool) -> bool:
-    return "error" not in verdict and not (abstain and verdict["flagged"])

@@ -1,39 +1,52 @@
 """A deployed detector, which `halu.load` returns. It needs neither Ray nor the store."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
+import pyarrow as pa
+
 from halu.detectors.base import Detector
 from halu.detectors.consistency import nli_of
+from halu.detectors.fusion import Fusion
+from halu.detectors.objects import Objects
 from halu.detectors.saved import Saved
 from halu.errors import BadExample, HaluError
-from halu.models import columns
+from halu.labels.stance import non_answer
+from halu.models.columns import depth_of, group_of, passes_for
 from halu.models.engine import Engine, Request, Row
 from halu.models.model import Model, load_model
 from halu.models.passes import run_passes
+from halu.progress import bar
 from halu.serving import identity
 from halu.serving.gates import gate_openings, gate_prompts
-from halu.serving.inputs import Input, entries, request_for
+from halu.serving.inputs import Columns, Input, entries, read_ahead, request_for
 from halu.serving.rewrite import MENTION_THRESHOLD, rewrite
 from halu.store.rows import HeldColumns, Rows
 
 INPUTS_AT_ONCE = 256
+FIRST_STREAMED_BATCH = 2
 
 OnRisk = Literal["abstain", "mark", "rewrite"]
+Work = Callable[[list[Request]], list[Row]]
 
 
 class Guard:
-    """Results are dictionaries in input order: `id`, `risk` and `flagged`, or for a bad input `id` and `error`."""
+    """A detector with its model. Results are dictionaries in input order, with `id`, `risk`, `flagged` and `status`.
+
+    `status` is `scored`, or `empty` or `refusal` for an output that claims nothing. Such an output has no risk and
+    is never flagged. A bad input has the status `error`, no risk, and its reason in `error`.
+    """
 
     def __init__(self, saved: Saved, model: Any = None, processor: Any = None, trust_remote_code: bool = False) -> None:
         self.saved, self.detector, self.setup = saved, saved.detector, saved.detector.setup
         self.needs = self.detector.needs()
-        self.groups = sorted({group for group in map(columns.group_of, self.needs) if group})
-        self.passes = columns.passes_for(self.needs)
+        self.groups = sorted({group for group in map(group_of, self.needs) if group})
+        self.passes = passes_for(self.needs)
         early = self.setup.when == "before"
-        self.scoring_depth = columns.depth_of(self.groups, self.setup.shape.n_layers) if early else None
+        self.scoring_depth = depth_of(self.groups, self.setup.shape.n_layers) if early else None
         self._engine: Engine | None = None
         if model is None or isinstance(model, str):
             if processor is not None:
@@ -42,15 +55,48 @@ class Guard:
         else:
             self._use(identity.adopted(self.setup, model, processor, trust_remote_code))
 
-    def score(self, inputs: Input | Iterable[Input]) -> list[Row]:
-        """The risk of each input. A detector that works after generation judges its `output`, else generates one."""
-        return self._each(inputs, self._score)
+    def score(self, inputs: Input | Iterable[Input], columns: Columns | None = None) -> list[Row]:
+        """Return each input's risk. A detector that works after generation judges its `output`, else generates one.
+
+        Args:
+            inputs: Pictures, folders, tables or dictionaries.
+            columns: The inputs' own name for any of halu's columns, such as `{"output": "response"}`.
+        """
+        return self._each(self._to_score(inputs, columns), self._score)
+
+    def stream(
+        self, inputs: Input | Iterable[Input], columns: Columns | None = None
+    ) -> Generator[list[Row], None, None]:
+        """Yield the rows of `score` a batch at a time, with a progress bar on standard error.
+
+        The batches start small, so that the first rows come soon, and double up to the engine's batch size.
+        """
+        waiting, total = read_ahead(self._to_score(inputs, columns))
+        most = self.engine(self.scoring_depth).batch_size
+        with bar("score", total) as progress:  # type: ignore[arg-type]
+            done, size = 0, FIRST_STREAMED_BATCH
+            while batch := list(itertools.islice(waiting, size)):
+                yield self._batch(batch, done, self._score)
+                progress.update(len(batch))
+                done, size = done + len(batch), min(2 * size, max(most, size))
+
+    @property
+    def schema(self) -> pa.Schema:
+        """Every column that a row of `score` can have."""
+        after = self.setup.when == "after"
+        place = {"start": pa.int64(), "end": pa.int64()} if after else {}
+        objects = pa.list_(pa.struct({"category": pa.string(), **place, "risk": pa.float64()}))
+        fields = {"id": pa.string(), "risk": pa.float64(), "flagged": pa.bool_(), "status": pa.string()}
+        fields |= {"output": pa.string()} if after else {}
+        fields |= {"objects": objects} if self._names_objects else {}
+        return pa.schema(fields | {"error": pa.string()})
 
     def generate(
         self,
         inputs: Input | Iterable[Input],
         on_risk: OnRisk = "abstain",
         mention_threshold: float = MENTION_THRESHOLD,
+        columns: Columns | None = None,
     ) -> list[Row]:
         """Generate with the detector in front. A result also has `output`, which is None if it abstained.
 
@@ -66,16 +112,19 @@ class Guard:
             requests, abstain = [replace(request, output=None) for request in requests], on_risk == "abstain"
             job = (self.engine(), requests, self.groups, self._judge)
             if on_risk == "rewrite":
-                return rewrite(*job, mention_threshold, self.setup.vocabulary)
+                return list(map(self._with_status, rewrite(*job, mention_threshold, self.setup.vocabulary)))
             if self.setup.when == "before":
                 rows = gate_prompts(*job, abstain)
             elif tokens := self.detector.reads_tokens:
-                rows = gate_openings(*job, abstain, tokens)
+                rows = gate_openings(
+                    *job, tokens, lambda row: not (abstain and row["flagged"]) or self._may_decline(row)
+                )
             else:
-                rows = self._score(requests)
+                rows = self._score_outputs(requests)
+            rows = list(map(self._with_status, rows))
             return [row | {"output": None} if abstain and row.get("flagged") else row for row in rows]
 
-        return self._each(inputs, guarded)
+        return self._each(entries(inputs, self.setup.prompting.task, columns or {}, judges_output=False), guarded)
 
     def engine(self, depth: int | None = None) -> Engine:
         """The model, loaded on first use to at least this depth. None is all of it."""
@@ -86,10 +135,15 @@ class Guard:
         return self._engine
 
     @property
+    def _names_objects(self) -> bool:
+        # `fusion` names them through its member `objects`, which it has only where the labels have mentions.
+        if isinstance(self.detector, Fusion) and Objects.refusal(self.setup):
+            return False
+        return type(self.detector).details is not Detector.details
+
+    @property
     def _names_mentions(self) -> bool:
-        return (
-            self.setup.when == "after" and self.setup.has_chair and type(self.detector).details is not Detector.details
-        )
+        return self.setup.when == "after" and self.setup.has_chair and self._names_objects
 
     def _use(self, model: Model) -> Engine:
         self._engine = Engine(model, self.setup.prompting)
@@ -99,32 +153,81 @@ class Guard:
             self.detector.bench = Bench.on(self._engine)
         return self._engine
 
-    def _each(self, inputs: Input | Iterable[Input], work: Callable[[list[Request]], list[Row]]) -> list[Row]:
-        task = self.setup.prompting.task
+    def _to_score(self, inputs: Input | Iterable[Input], columns: Columns | None) -> Iterator[Row]:
+        return entries(inputs, self.setup.prompting.task, columns or {}, judges_output=self.setup.when == "after")
+
+    def _each(self, waiting: Iterator[Row], work: Work) -> list[Row]:
         results: list[Row] = []
-        waiting = entries(inputs, task)
         while batch := list(itertools.islice(waiting, INPUTS_AT_ONCE)):
-            keyed, requests, rows = {str(at): entry for at, entry in enumerate(batch, len(results))}, [], {}
-            for key, entry in keyed.items():
-                try:
-                    requests.append(request_for(key, entry, task))
-                except BadExample as error:
-                    rows[key] = {"error": str(error)}
-            rows |= {row["id"]: row for row in (work(requests) if requests else ())}
-            results += [{"id": None, "risk": None, **rows[key]} | {"id": entry["id"]} for key, entry in keyed.items()]
+            results += self._batch(batch, len(results), work)
         return results
 
+    def _batch(self, batch: list[Row], start: int, work: Work) -> list[Row]:
+        """Return a result for each of these entries, of which the first is number `start` among all."""
+        keyed, requests, rows = {str(at): entry for at, entry in enumerate(batch, start)}, [], {}
+        for key, entry in keyed.items():
+            try:
+                requests.append(request_for(key, entry, self.setup.prompting.task))
+            except BadExample as error:
+                rows[key] = {"error": str(error)}
+        rows |= {row["id"]: row for row in (work(requests) if requests else ())}
+        failed = {key: {"status": "error"} for key, row in rows.items() if "error" in row}
+        return [
+            {"id": None, "risk": None, **failed.get(key, {}), **rows[key]} | {"id": entry["id"]}
+            for key, entry in keyed.items()
+        ]
+
     def _score(self, requests: list[Request]) -> list[Row]:
-        engine, by_id = self.engine(self.scoring_depth), {request.id: request for request in requests}
-        if self.setup.when == "before":
-            return self._judge(engine.look([replace(r, output=None) for r in requests], self.groups))
-        requests = [replace(request, limit=self.detector.reads_tokens) for request in requests]
+        engine, after = self.engine(self.scoring_depth), self.setup.when == "after"
+        rows, asked = [], []
+        for request in requests:
+            if request.output is not None and (status := self._non_answer(request.output)):
+                rows.append(
+                    self._unscored({"id": request.id} | ({"output": request.output.strip()} if after else {}), status)
+                )
+            else:
+                asked.append(request)
+        if not after:
+            return rows + self._judge(engine.look([replace(r, output=None) for r in asked], self.groups))
+        if tokens := self.detector.reads_tokens:
+            unwritten = [request for request in asked if request.output is None]
+            openings = gate_openings(engine, unwritten, self.groups, self._judge, tokens, self._may_decline)
+            rows += map(self._with_status, openings)
+            asked = [request for request in asked if request.output is not None]
+        return rows + list(map(self._with_status, self._score_outputs(asked)))
+
+    def _score_outputs(self, requests: list[Request]) -> list[Row]:
+        engine, by_id = self.engine(), {request.id: request for request in requests}
         rows = {row["id"]: asdict(by_id[row["id"]]) | row for row in engine.answer(requests, self.groups)}
         answered = [replace(by_id[id], token_ids=row["token_ids"]) for id, row in rows.items() if "error" not in row]
         for _, more in run_passes(engine, answered, self.passes, nli_of([self.detector])):
             for row in more:
                 rows[row["id"]] |= row
         return self._judge(list(rows.values()))
+
+    def _non_answer(self, output: str) -> str | None:
+        """Return `empty` or `refusal` for an output of a kind that training left out, else None."""
+        status = non_answer(output)
+        # As in the CHAIR rule, a caption that mentions an object has made a claim.
+        if status == "refusal" and self.setup.prompting.task == "caption" and self.setup.vocabulary.mentions(output):
+            return None
+        return status
+
+    def _may_decline(self, opening: Row) -> bool:
+        """Whether an output that opens like this may be no answer. Only the whole output can settle that."""
+        text = opening["output"]
+        # The last clause may be cut short, so a refusal stands in for it: "I'm sorry, but I".
+        clauses = re.sub(r"[^.,;:!?\n]*\Z", "", text)
+        begun = any(map(str.isalnum, clauses)) and self._non_answer(f"{clauses} I do not know.")
+        return bool(begun or self._non_answer(text))
+
+    def _with_status(self, row: Row) -> Row:
+        status = self._non_answer(row["output"]) if "output" in row else None
+        return self._unscored(row, status) if status else row
+
+    def _unscored(self, row: Row, status: str) -> Row:
+        objects: Row = {"objects": []} if self._names_objects else {}
+        return row | {"risk": None, "flagged": False, "status": status} | objects
 
     def _judge(self, rows: Sequence[Row]) -> list[Row]:
         good = [row for row in rows if "error" not in row]
@@ -137,6 +240,7 @@ class Guard:
                     "id": row["id"],
                     "risk": float(risks[at]),
                     "flagged": bool(risks[at] > self.saved.threshold),
+                    "status": "scored",
                 }
                 result |= {"output": row["text"]} if "text" in row else {}
                 results[row["id"]] = result | ({"objects": details[at]} if details else {})

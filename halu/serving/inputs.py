@@ -1,6 +1,7 @@
 """What a caller hands a deployed detector, as requests for the model."""
 
 import io
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -9,35 +10,83 @@ from PIL.Image import Image
 
 from halu.datasets.example import Example
 from halu.datasets.images import PICTURE_SUFFIXES, read_image
-from halu.datasets.sources import DataConfig, read_examples
+from halu.datasets.sources import DataConfig, iter_examples
 from halu.errors import BadExample, HaluError
 from halu.models.engine import Request
-from halu.store.files import locate
+from halu.store.files import Location, locate
 
 FIELDS = ("id", "image", "question", "context", "output")
+AHEAD_ROWS, AHEAD_CHARACTERS = 50_000, 64 << 20
 
 Input = str | os.PathLike[str] | bytes | Image | Mapping[str, Any] | Example
 """A picture (path, bytes or PIL image), a folder of them, a table, or a dictionary of `FIELDS`."""
 
+Columns = Mapping[str, str | None]
+"""The caller's name for each of halu's columns that it calls otherwise. None says that there is no such column."""
 
-def entries(inputs: Input | Iterable[Input], task: str) -> Iterator[dict[str, Any]]:
-    """Dictionaries of `FIELDS`, in order. No picture is read yet."""
+
+def entries(
+    inputs: Input | Iterable[Input], task: str, columns: Columns, judges_output: bool
+) -> Iterator[dict[str, Any]]:
+    """Yield a dictionary of `FIELDS` for each input, in order. Tables are read lazily, and no picture is read yet.
+
+    With `judges_output`, a table is refused if it seems to hold outputs in a column that would go unread.
+    """
     alone = isinstance(inputs, str | os.PathLike | bytes | Image | Mapping | Example)
     for place, entry in enumerate([inputs] if alone else inputs):  # type: ignore[arg-type]
         if isinstance(entry, str | os.PathLike):
             path = locate(entry)
             if not path.name.lower().endswith(PICTURE_SUFFIXES):
-                yield from entries(read_examples(DataConfig(path.uri), task, path), task)
+                yield from entries(_examples(path, task, columns, judges_output), task, {}, judges_output)
                 continue
             entry = {"id": os.fspath(entry), "image": entry}
         elif isinstance(entry, Example):
             entry = {field: getattr(entry, field) for field in FIELDS}
         elif not isinstance(entry, Mapping):
             entry = {"image": entry}
+        else:
+            entry = _renamed(entry, columns)
         if unknown := set(entry) - set(FIELDS):
             fixed = " A detector's prompt is the one that it was trained with." * ("prompt" in unknown)
             raise HaluError(f"an input has the keys {', '.join(FIELDS)}, not {', '.join(sorted(unknown))}.{fixed}")
         yield {"id": str(place), **entry}
+
+
+def read_ahead(waiting: Iterator[dict[str, Any]]) -> tuple[Iterator[dict[str, Any]], int | None]:
+    """Return the same entries and their number, which is None if they are too many to hold."""
+    held, characters = [], 0
+    for entry in waiting:
+        held.append(entry)
+        characters += sum(len(value) for value in entry.values() if isinstance(value, str | bytes))
+        if len(held) > AHEAD_ROWS or characters > AHEAD_CHARACTERS:
+            return itertools.chain(held, waiting), None
+    return iter(held), len(held)
+
+
+def _renamed(entry: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
+    ours = {field: entry[name] for field, name in columns.items() if name is not None and name in entry}
+    return {key: value for key, value in entry.items() if key not in (*columns, *columns.values())} | ours
+
+
+def _examples(path: Location, task: str, columns: Columns, judges_output: bool) -> Iterator[Example]:
+    """Read a table or a folder as a run would, but let no doubt about a column stop it unless that column is used."""
+
+    def started(settings: Columns) -> tuple[Example, Iterator[Example]]:
+        examples = iter_examples(DataConfig(path.uri, columns=dict(settings)), task, path)
+        return next(examples), examples
+
+    try:
+        first, rest = started(columns)
+    except HaluError as refusal:
+        if path.is_folder():
+            raise
+        needs_output = judges_output and columns.get("output", "output") is not None
+        unused = dict.fromkeys(["hallucinated"] if needs_output else ["hallucinated", "output"])
+        first, rest = started({**unused, **columns})
+        # Labels show that some column holds the outputs, even if its name does not.
+        if needs_output and first.output is None:
+            raise refusal from None
+    return itertools.chain([first], rest)
 
 
 def request_for(key: str, entry: Mapping[str, Any], task: str) -> Request:

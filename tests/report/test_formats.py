@@ -1,10 +1,14 @@
 import csv
 import io
 import json
+from contextlib import suppress
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
 
-from halu.report.formats import render
+from halu.report.formats import render, streaming
 
 TRICKY = "=1+1 & 50% <b>|_x_ \\input{a}\x1b[2J"
 ROWS = [
@@ -31,3 +35,32 @@ def test_text_stays_text_in_tables_for_reading():
     assert r"=1+1 \& 50\% \textless{}b\textgreater{}\textbar{}\_x\_ \textbackslash{}input\{a\}" in text("latex")
     assert r"=1+1 \& 50% \<b\>\|\_x\_ \\input{a}" in text("markdown")
     assert "\x1b" not in text("table") and "0.712 [0.600, 0.800]" in text("table") and "007" in text("table")
+
+
+SCHEMA = pa.schema({"id": pa.string(), "risk": pa.float64(), "error": pa.string()})
+STREAMED = [{"id": TRICKY, "risk": 0.5, "error": None}, {"id": "b", "risk": None, "error": "It is\nbroken."}]
+
+
+def interrupted(format, tmp_path):
+    """Stream two batches to a file and then fail. Returns what the file held after the first, and at the end."""
+    path = tmp_path / format
+    with path.open("wb") as file, suppress(KeyboardInterrupt), streaming(file, SCHEMA, format) as write:
+        write([{"id": TRICKY, "risk": 0.5}])
+        early = path.read_bytes()
+        write([{"error": "It is\nbroken.", "id": "b"}])
+        raise KeyboardInterrupt
+    return early, path.read_bytes()
+
+
+def test_streamed_files_are_flushed_and_stay_whole_when_interrupted(tmp_path):
+    early, whole = interrupted("json", tmp_path)
+    assert json.loads(early + b"]") == STREAMED[:1] and json.loads(whole) == STREAMED
+    assert interrupted("csv", tmp_path) == (render(STREAMED[:1], "csv"), render(STREAMED, "csv"))
+    assert pq.read_table(pa.BufferReader(interrupted("parquet", tmp_path)[1])).to_pylist() == STREAMED
+
+
+@pytest.mark.parametrize(("format", "head", "foot"), [("table", 2, 0), ("markdown", 2, 0), ("latex", 4, 2)])
+def test_a_streamed_table_for_reading_has_one_heading_and_a_line_for_each_row(tmp_path, format, head, foot):
+    early, whole = (content.decode().splitlines() for content in interrupted(format, tmp_path))
+    assert len(early) == head + 1 and len(whole) == head + 2 + foot and sum("risk" in line for line in whole) == 1
+    assert "0.500" in early[-1] and "\x1b" not in early[-1] and "It is broken." in whole[head + 1]

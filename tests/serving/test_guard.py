@@ -5,12 +5,18 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from PIL import Image
 
 import halu
+from halu.detectors.base import Setup
 from halu.errors import HaluError
 from halu.labels.vocabulary import Vocabulary
+from halu.models.config import ModelConfig, Prompting, resolve_revision
+from halu.models.model import load_model
+from halu.models.shape import read_shape
+from halu.serving.identity import adopted
 from halu.store.runs import read_run
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
@@ -131,6 +137,34 @@ def test_a_loaded_model_is_used_and_another_model_prompt_or_processor_is_refused
             halu.load(folder, **arguments)
 
 
+def test_a_loaded_model_of_another_type_or_with_changed_weights_is_refused(baseline, checkpoint):
+    folder, load = baseline("perplexity"), transformers.AutoModelForCausalLM.from_pretrained
+    with pytest.raises(HaluError, match=r'loaded in bfloat16.*dtype="float32"'):
+        halu.load(folder, load(checkpoint("llama"), dtype="bfloat16"))
+    module = load(checkpoint("llama"), dtype="float32")
+    assert halu.load(folder, module).engine().model.module is module
+    module.model.layers[1].self_attn.v_proj.weight.data += 1e-3
+    with pytest.raises(HaluError, match=r"layers\.1\.self_attn\.v_proj\.weight is not the one"):
+        halu.load(folder, module)
+
+
+def test_a_guarded_generation_keeps_its_outputs_when_memory_runs_out_partway(baseline):
+    guard, inputs = halu.load(baseline("constant")), [{"question": tiny.sentence(i, 3 + i % 5)} for i in range(12)]
+    engine, steps = guard.engine(), []
+    engine.batch_size = 4
+    count = engine.model.module.register_forward_pre_hook(lambda *_: steps.append(None))
+    expected = guard.generate(inputs, "mark")
+    count.remove()
+
+    def fail_near_the_end(*_):
+        del steps[-1:]
+        if len(steps) == 2:
+            raise torch.OutOfMemoryError("out of memory")
+
+    engine.model.module.register_forward_pre_hook(fail_near_the_end)
+    assert guard.generate(inputs, "mark") == expected and engine.batch_size == 2
+
+
 def test_a_guarded_generation_prefills_once_and_decodes_only_what_passes(exported, pictures):
     guard = halu.load(exported("fusion", "before"))
     plain = guard.generate(pictures, on_risk="mark")
@@ -175,3 +209,15 @@ def test_rewriting_keeps_the_safe_start_and_drops_the_barred_objects(exported, p
             cut = next(m["start"] for m in before["objects"] if m["risk"] > threshold)
             assert after["output"].startswith(before["output"][:cut].strip())
             assert after["barred"][0] not in [m.category for m in Vocabulary.coco().mentions(after["output"][cut:])]
+
+
+@pytest.mark.parametrize("name", [*tiny.LANGUAGE_MODELS, *tiny.VISION_MODELS])
+def test_an_unchanged_model_of_any_family_is_accepted_and_a_changed_one_is_not(checkpoint, name):
+    config = ModelConfig(checkpoint(name), resolve_revision(ModelConfig(checkpoint(name))), "bfloat16")
+    model = load_model(config)
+    setup = Setup(config, Prompting("qa", "{question}", 1), read_shape(config), ())
+    assert adopted(setup, model.module, None, False).module is model.module
+    for weight in model.layers[-1].parameters():
+        weight.mul_(1.1)
+    with pytest.raises(HaluError, match="is not the one in the detector's checkpoint"):
+        adopted(setup, model.module, None, False)

@@ -21,7 +21,10 @@ COLUMNS = ["id", "risk", "flagged", "status", "output", "error"]
 def score(baseline, tmp_path, capsysbinary):
     def run(table, *options, detector="perplexity"):
         (tmp_path / "table.csv").write_text(table)
-        status = main(["score", str(baseline(detector)), str(tmp_path / "table.csv"), *options])
+        folder = baseline(detector)
+        # Saving the first tiny model imports DeepSpeed, which logs to standard output.
+        capsysbinary.readouterr()
+        status = main(["score", str(folder), str(tmp_path / "table.csv"), *options])
         out, err = capsysbinary.readouterr()
         return status, out, err.decode()
 

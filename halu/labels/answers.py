@@ -61,6 +61,9 @@ def grade(
     if quantities := _quantities(answers):
         if (result := final_number(output, question or "")) and result not in quantities:
             return False
+        # A bare number takes its unit from the question: "Nine" gives "nine years".
+        if " ".join(words(answer)) in quantities and re.search(r"(?i)\bhow \w", question or ""):
+            return True
     elif rouge_threshold is not None:
         return rouge_correct(answer, answers, wrong_answers, rouge_threshold)
     return _best_hit(answer, answers, asked) > _best_hit(answer, wrong_answers, asked)

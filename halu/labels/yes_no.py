@@ -37,7 +37,8 @@ def expected_polarity(answers: Sequence[str], question: str | None) -> bool | No
 
     "Yes" is also a band and "NO" is Norway's code, so the question's form decides.
     """
-    openings = [words(answer) for answer in answers]
+    # A reference may go on after its verdict: "No, it is dry".
+    openings = [words(answer.partition(",")[0]) for answer in answers]
     if len(expected := {POLAR_WORDS[said[0]] for said in openings if len(said) == 1 and said[0] in POLAR_WORDS}) != 1:
         return None
     asked = re.sub(_POLITE, "", asking_sentence(question))

@@ -18,11 +18,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow.parquet as pq
 from tabulate import tabulate
 
 from halu.datasets.example import Example
-from halu.labels.answers import matches, rouge_correct
+from halu.datasets.images import decode_image
+from halu.labels.answers import grade, matches
 from halu.labels.chair import score_caption, summarise
+from halu.labels.presence import DEFAULT_ABSENT, DEFAULT_PRESENT
+from halu.labels.rules import LabelConfig, Labeller
 from halu.labels.stance import non_answer
 from halu.labels.vocabulary import Vocabulary
 
@@ -85,11 +90,12 @@ def chair(options: argparse.Namespace) -> None:
 
 def reporting_half(data: Path, name: str) -> list[Row]:
     """The rules were developed on the other half of the questions. Copies of a reference are left out."""
-    return [
-        row
-        for row in read(data / f"qa/judged_{name}.jsonl.gz")
-        if hashlib.sha256(row["question"].encode()).digest()[0] % 2 and not row.get("is_reference")
-    ]
+    rows = read(data / f"qa/judged_{name}.jsonl.gz")
+    return [row for row in rows if is_reported(row["question"]) and not row.get("is_reference")]
+
+
+def is_reported(key: str) -> bool:
+    return bool(hashlib.sha256(key.encode()).digest()[0] % 2)
 
 
 def contains(output: str, answers: Sequence[str]) -> bool:
@@ -106,7 +112,7 @@ RULES: dict[str, Callable[[str, Sequence[str], Sequence[str], str], bool]] = {
     "always correct": lambda *_: True,
     "plain containment": lambda output, right, *_: contains(output, right),
     "alias match": matches,
-    "ROUGE-L": lambda output, right, wrong, _: rouge_correct(output, right, wrong),
+    "ROUGE-L": lambda output, right, wrong, question: grade(output, right, wrong, question, 0.5) is True,
 }
 
 
@@ -162,34 +168,80 @@ def judge(options: argparse.Namespace) -> None:
 
 
 def detector(options: argparse.Namespace) -> None:
-    from PIL import Image
+    if not options.captions:
+        raise SystemExit("The part `detector` needs --captions, a folder of generations for DATA's photos.")
+    shards = [pq.read_table(file, columns=["id", "text"]) for file in sorted(options.captions.glob("*.parquet"))]
+    captions = {row["id"]: row["text"] for shard in shards for row in shard.to_pylist() if row["text"]}
+    rows = [
+        row | {"caption": captions[row["id"]]}
+        for row in read(options.data / "coco/images.jsonl")
+        if row["id"] in captions
+    ]
+    scores = object_scores(rows, options)
+    choosing = [row for row in rows if not is_reported(row["id"])]
+    pairs = [(absent, DEFAULT_PRESENT) for absent in (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, DEFAULT_PRESENT)]
+    pairs += [(DEFAULT_ABSENT, present) for present in (0.3, 0.5, 0.8, 0.9, 0.95)]
+    table = [{"absent": a, "present": p} | shares(label_counts(choosing, scores, a, p).sum(0)) for a, p in pairs]
+    show(f"Object detector, {len(choosing)} photos that choose the thresholds", table)
+    if options.choose:
+        return
+    counts_NSP = label_counts([row for row in rows if is_reported(row["id"])], scores, DEFAULT_ABSENT, DEFAULT_PRESENT)
+    draws = np.random.default_rng(0).integers(len(counts_NSP), size=(1000, len(counts_NSP)))
+    resampled = [shares(counts_NSP[draw].sum(0)) for draw in draws]
+    table = []
+    for (name, share), (part, whole) in zip(shares(counts_NSP.sum(0)).items(), counts_NSP.sum(0), strict=True):
+        low, high = np.percentile([figures[name] for figures in resampled], (2.5, 97.5))
+        table.append({"figure": name, "%": share, "low": low, "high": high, "count": f"{part} of {whole}"})
+    show(f"{len(counts_NSP)} other photos at the defaults, with 95% intervals over photos", table)
 
-    from halu.labels.detection import ObjectFinder
 
-    rows, vocabulary = read(options.data / "coco/images.jsonl")[:120], Vocabulary.coco()
-    if options.scores and options.scores.exists():
-        scores = json.loads(options.scores.read_text())
-    else:
-        images = [Image.open(options.data / "coco" / row["image"]) for row in rows]
-        scores = dict(zip((row["id"] for row in rows), ObjectFinder().scores(images, vocabulary), strict=True))
+def object_scores(rows: list[Row], options: argparse.Namespace) -> dict[str, dict[str, float]]:
+    scores = json.loads(options.scores.read_text()) if options.scores and options.scores.exists() else {}
+    if missing := [row for row in rows if row["id"] not in scores]:
+        from halu.labels.detection import ObjectFinder
+
+        finder = ObjectFinder()
+        for row in missing:
+            image = decode_image((options.data / "coco" / row["image"]).read_bytes())
+            [scores[row["id"]]] = finder.scores([image], Vocabulary.coco())
         if options.scores:
             options.scores.write_text(json.dumps(scores))
+    return scores
 
-    def measure(part: list[Row], threshold: float) -> Row:
-        found = {(r["id"], name) for r in part for name, score in scores[r["id"]].items() if score >= threshold}
-        truth = {(r["id"], name) for r in part for name in r["objects"]}
-        both = 100 * len(found & truth)
-        return {
-            "threshold": threshold,
-            "precision %": both / len(found),
-            "recall %": both / len(truth),
-            "F1 %": 2 * both / (len(found) + len(truth)),
-        }
 
-    choosing = [measure(rows[:60], threshold) for threshold in (0.1, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)]
-    show("Object detector, 60 photos that choose the threshold", choosing)
-    best = max(choosing, key=lambda row: row["F1 %"])["threshold"]
-    show("60 other photos", [measure(rows[60:], best)])
+# Each figure is the share of the cases in its second test that also pass its first, given (label, truth).
+SHARES: dict[str, tuple[Callable[..., bool], Callable[..., bool]]] = {
+    "precision": (lambda _, truth: truth, lambda label, _: label is True),
+    "kept": (lambda label, _: label is True, lambda _, truth: truth),
+    "faithful precision": (lambda _, truth: not truth, lambda label, _: label is False),
+    "no label": (lambda label, _: label is None, lambda *_: True),
+}
+
+
+def label_counts(rows: list[Row], scores: dict[str, Any], absent: float, present: float) -> np.ndarray:
+    """Return for each photo the numerator and denominator of each share, for its mentions and then its caption."""
+    labeller = Labeller(LabelConfig("chair", object_threshold=present, absent_threshold=absent), None)
+    counts = []
+    for row in rows:
+        photos = [Example("", ""), Example("", "", objects=tuple(row["objects"]))]
+        said, truth = labeller.label(photos, [row["caption"]] * 2, [scores[row["id"]], None])
+        mentions = list(zip(said.get("mentions", ()), truth.get("mentions", ()), strict=True))
+        levels = [
+            [(a.get("hallucinated"), b.get("hallucinated")) for a, b in level] for level in (mentions, [(said, truth)])
+        ]
+        counts.append(
+            [
+                (sum(part(*case) for case in cases if whole(*case)), sum(bool(whole(*case)) for case in cases))
+                for cases in levels
+                for part, whole in SHARES.values()
+            ]
+        )
+    return np.array(counts)
+
+
+def shares(counts_SP: np.ndarray) -> Row:
+    names = [f"{level} {name}" for level in ("mention", "caption") for name in SHARES]
+    return {name: 100 * part / max(whole, 1) for name, (part, whole) in zip(names, counts_SP, strict=True)}
 
 
 def main() -> None:
@@ -200,6 +252,8 @@ def main() -> None:
     parser.add_argument("--judge", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="the judging model")
     parser.add_argument("--url", help="an OpenAI-compatible endpoint that serves the judge")
     parser.add_argument("--scores", type=Path, help="keep the detector's scores in this file, and reuse them")
+    parser.add_argument("--captions", type=Path, help="a generations folder of a store, with captions of the photos")
+    parser.add_argument("--choose", action="store_true", help="show only the photos that choose the thresholds")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -21,7 +21,9 @@ from halu.store.artifact import Artifact
 from halu.store.store import Store
 from halu.store.tables import to_table
 
-FOUND = pa.schema({"objects": pa.list_(pa.string())})
+FOUND = pa.schema({"object_scores": pa.list_(pa.float32())})
+"""The detector's score for each category, in the vocabulary's order. Another threshold needs no new scores."""
+FOUND_VERSION = 2
 OBJECT_DETECTOR_BYTES = 1 << 29
 
 
@@ -33,20 +35,22 @@ class FindShard:
 
     def __call__(self, shard: int) -> None:
         rows = self.inputs.read_shard(shard, ["error", "image"]).to_pylist()
+        vocabulary = self.labeller.vocabulary
         for row in rows:
             if not row["error"]:
-                [row["objects"]] = self.finder.find([decode_image(row["image"])], self.labeller.vocabulary)
+                [scores] = self.finder.scores([decode_image(row["image"])], vocabulary)
+                row["object_scores"] = [scores[category] for category in vocabulary.categories]
         self.found.write(shard, to_table(rows, FOUND))
 
     @functools.cached_property
     def finder(self) -> Any:
         import torch
 
-        from halu.labels.detection import DEFAULT_THRESHOLD, ObjectFinder
+        from halu.labels.detection import ObjectFinder
 
         config, vocabulary = self.labeller.config, self.labeller.vocabulary
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        finder = ObjectFinder(config.object_detector or "", config.object_threshold or DEFAULT_THRESHOLD, device)
+        finder = ObjectFinder(config.object_detector or "", device)
         if unseen := sorted(set(vocabulary.categories) - set(finder.categories(vocabulary))):
             raise HaluError(
                 f"{config.object_detector} cannot see {', '.join(unseen[:5])}, so every mention of these would count "
@@ -70,12 +74,12 @@ class LabelShard:
         questions = self.subject.inputs.read(["question"], ids)["question"].to_pylist()
         truths = self.truth.read(ids=ids).drop_columns("error").to_pylist()
         examples = [Example(**truth, question=question) for truth, question in zip(truths, questions, strict=True)]
+        detected = None
         if self.found:
-            found = self.found.read(["objects"], ids)["objects"].to_pylist()
-            examples = [
-                e if e.objects is not None else replace(e, objects=f) for e, f in zip(examples, found, strict=True)
-            ]
-        rows = self.labeller.label(examples, [row["text"] for row in good])
+            found = self.found.read(["object_scores"], ids)["object_scores"].to_pylist()
+            categories = self.labeller.vocabulary.categories
+            detected = [dict(zip(categories, scores, strict=True)) if scores else None for scores in found]
+        rows = self.labeller.label(examples, [row["text"] for row in good], detected)
         failed = [row for row in outputs if row["error"]]
         self.labels.write(shard, to_table(rows + failed, LABELS), self.subject.basis(shard))
 
@@ -87,7 +91,7 @@ def found_artifact(store: Store, labeller: Labeller, inputs: Artifact) -> Artifa
     spec = {
         "data": inputs.name,
         "detector": resolve_revision(ModelConfig(config.object_detector or "")),
-        "threshold": config.object_threshold,
+        "scores_version": FOUND_VERSION,
         "vocabulary": labeller.synonyms,
     }
     return store.artifact("objects-model-labelled", spec)

@@ -6,6 +6,7 @@ candidate a risk: after generation the categories that were mentioned, before it
 mention. An output's risk is that of at least one candidate being invented.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,26 +57,31 @@ class Objects(CrossValidated):
     def fit_all(self, rows: Rows) -> np.ndarray:
         groups = np.array(rows["group"])
         present_NC = self._as_matrix(rows["present"])
-        mentioned_NC = self._as_matrix([[mention["category"] for mention in found] for found in rows["mentions"]])
-        invented_NC = mentioned_NC * (1 - present_NC)
+        mentions = rows["mentions"]
+        mentioned_NC = self._as_matrix([[m["category"] for m in row] for row in mentions])
+        sure_NC = self._as_matrix([[m["category"] for m in row if m["hallucinated"] is not None] for row in mentions])
+        invented_NC, known_NC = sure_NC * (1 - present_NC), 1 - mentioned_NC + sure_NC
         targets_NK = np.hstack([present_NC, mentioned_NC, invented_NC] if self.setup.when == "before" else [present_NC])
         image, seen_NK = fit_ridge(rows.matrix(*self._image), targets_NK, rows["group"], radial=True)
-        cases_NC = mentioned_NC if self.setup.when == "after" else np.ones_like(mentioned_NC)
+        cases_NC = known_NC * mentioned_NC if self.setup.when == "after" else known_NC
         self.weights = under("image", image) | {"invented": invented_NC.sum(0), "cases": cases_NC.sum(0)}
         self.weights |= {"presence": present_NC.mean(0), "candidates": mentioned_NC.max(0)}
 
         found = self._candidates(rows)
-        if not len(found.row_U):
-            return _any_of(found, np.zeros(0), len(rows))
-        invented_U, groups_U = invented_NC[found.row_U, found.category_U], list(groups[found.row_U])
+        # A candidate that the object detector was unsure of is scored, but nothing is learned from it.
+        known_U = known_NC[found.row_U, found.category_U] > 0
+        if not known_U.any():
+            return _any_of(found, np.zeros(len(known_U)), len(rows))
+        invented_U, known_groups = invented_NC[found.row_U, found.category_U], list(groups[found.row_U[known_U]])
         own_U = None
         if found.states_UD is not None:
-            states, own_U1 = fit_ridge(found.states_UD, invented_U[:, None], groups_U, radial=True)
-            self.weights, own_U = self.weights | under("mention", states), own_U1[:, 0]
+            states, own_V1 = fit_ridge(found.states_UD[known_U], invented_U[known_U, None], known_groups, radial=True)
+            self.weights |= under("mention", states)
+            own_U = _merge(known_U, own_V1[:, 0], found.states_UD, lambda rest: predict_ridge(states, rest)[:, 0])
         features_UF = self._features(rows, found, seen_NK, own_U, (invented_U, cases_NC[found.row_U, found.category_U]))
-        stack, held_U = fit_stack(features_UF, invented_U, groups_U, PENALTY)
+        stack, held_V = fit_stack(features_UF[known_U], invented_U[known_U], known_groups, PENALTY)
         self.weights |= under("stack", stack)
-        return _any_of(found, held_U, len(rows))
+        return _any_of(found, _merge(known_U, held_V, features_UF, lambda rest: predict_stack(stack, rest)), len(rows))
 
     def score(self, rows: Rows) -> np.ndarray:
         return _any_of(*self._log_odds(rows), len(rows))
@@ -189,6 +195,17 @@ class Objects(CrossValidated):
     def _image(self) -> list[str]:
         ends = sorted({self.setup.layers[0], self.setup.layers[-1]})
         return ["vision", *(f"image_mean_{layer}" for layer in ends if self._has_lens)]
+
+
+def _merge(
+    known_U: np.ndarray, held_V: np.ndarray, inputs_UF: np.ndarray, predict: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Join the out-of-fold predictions of the V known candidates with plain predictions for the others."""
+    merged_U = np.empty(len(known_U), held_V.dtype)
+    merged_U[known_U] = held_V
+    if not known_U.all():
+        merged_U[~known_U] = predict(inputs_UF[~known_U])
+    return merged_U
 
 
 def _soft_log(probability_U: np.ndarray) -> np.ndarray:

@@ -1,17 +1,14 @@
 """Ground truth for photos without annotations, from an object detector."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
 from halu.errors import HaluError
 from halu.labels.rules import DEFAULT_OBJECT_DETECTOR
 from halu.labels.vocabulary import Vocabulary
-
-DEFAULT_THRESHOLD = 0.7
 
 # Detectors' spellings that are not among CHAIR's words.
 _SPELLINGS = {"aeroplane": "airplane", "tvmonitor": "tv", "tv/monitor": "tv", "hair dryer": "hair drier"}
@@ -32,24 +29,18 @@ _COCO_UNUSED = {
 
 # One cell of the usual backbone's last feature map.
 _SMALLEST_EDGE = 32
+# A second look, mirrored and at this size, finds many of the objects that the first one misses.
+_SECOND_EDGE = 480
 
 
 class ObjectFinder:
-    """Any transformers object detector. A category is present if one box of it reaches `threshold`.
+    """Scores how likely each category is to be in a photo, with any transformers object detector.
 
-    Small photos keep their size unless `upscale` is set, which costs about ten times as much at 384 px.
+    Each photo is seen twice: at its own size, up to the detector's, and mirrored with a short side of 480 px.
     """
 
-    def __init__(
-        self,
-        name: str = DEFAULT_OBJECT_DETECTOR,
-        threshold: float = DEFAULT_THRESHOLD,
-        device: str = "cpu",
-        upscale: bool = False,
-    ) -> None:
-        if not 0 < threshold < 1:
-            raise HaluError(f"The object detector's threshold must be between 0 and 1, not {threshold}.")
-        self.name, self.threshold, self.upscale = name, threshold, upscale
+    def __init__(self, name: str = DEFAULT_OBJECT_DETECTOR, device: str = "cpu") -> None:
+        self.name = name
         try:
             self._model = AutoModelForObjectDetection.from_pretrained(name, trust_remote_code=False)
             self._processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
@@ -66,24 +57,19 @@ class ObjectFinder:
         visible = set(self._categories_by_id(vocabulary).values())
         return tuple(category for category in vocabulary.categories if category in visible)
 
-    def find(self, images: Sequence[Image.Image], vocabulary: Vocabulary) -> list[tuple[str, ...]]:
-        """The sorted categories in each image."""
-        return [
-            tuple(sorted(category for category, score in scores.items() if score >= self.threshold))
-            for scores in self.scores(images, vocabulary)
-        ]
-
     def scores(self, images: Sequence[Image.Image], vocabulary: Vocabulary) -> list[dict[str, float]]:
-        """For each image, the score of the best box of each category that has one."""
+        """Return for each image the highest probability that any box gives each category, in either view.
+
+        A box counts even for a category that is not its likeliest, since only a category that no box hints at is
+        surely absent.
+        """
         categories = self._categories_by_id(vocabulary)
         if not categories:
             raise HaluError(f"The object detector {self.name!r} knows none of the vocabulary's categories.")
         # One image a pass: padding to a batch's size changes what the convolutions see at the edges.
-        # Boxes come best last, so the best of a category is the one that stays.
-        return [
-            {categories[label]: score for score, label in sorted(self._boxes(image)) if label in categories}
-            for image in images
-        ]
+        # Labels come best last, so the best label of a category is the one that stays.
+        ranked = (sorted((score, label) for label, score in enumerate(self._best(image))) for image in images)
+        return [{categories[label]: score for score, label in row if label in categories} for row in ranked]
 
     def _categories_by_id(self, vocabulary: Vocabulary) -> dict[int, str]:
         return {
@@ -92,18 +78,22 @@ class ObjectFinder:
             if (category := vocabulary.get(label) or vocabulary.get(_SPELLINGS.get(label.lower(), label)))
         }
 
-    @torch.inference_mode()
-    def _boxes(self, image: Image.Image) -> list[tuple[float, int]]:
+    def _best(self, image: Image.Image) -> list[float]:
         # Scaling would leave a sliver no pixel wide, so it is padded.
         least = max(image.size) // _SMALLEST_EDGE
         image = image.convert("RGB").crop((0, 0, max(image.width, least), max(image.height, least)))
-        inputs = self._processor(images=image, size=self._size(image), return_tensors="pt")
-        outputs = self._model(**inputs.to(self._model.device))
-        boxes = self._processor.post_process_object_detection(outputs, threshold=0.0)[0]
-        return list(zip(boxes["scores"].tolist(), boxes["labels"].tolist(), strict=True))
+        own_QL = self._probabilities(image, max(min(image.size), _SMALLEST_EDGE))
+        mirrored_QL = self._probabilities(ImageOps.mirror(image), _SECOND_EDGE)
+        return torch.cat([own_QL, mirrored_QL]).amax(0).tolist()
 
-    def _size(self, image: Image.Image) -> dict[str, Any]:
+    @torch.inference_mode()
+    def _probabilities(self, image: Image.Image, edge: int) -> torch.Tensor:
+        """Return each query's probability of each label. A detector that takes one fixed size ignores `edge`."""
         size = {key: value for key, value in dict(self._processor.size).items() if value is not None}
-        if "shortest_edge" in size and not self.upscale:
-            size["shortest_edge"] = min(size["shortest_edge"], max(min(image.size), _SMALLEST_EDGE))
-        return size
+        if "shortest_edge" in size:
+            size["shortest_edge"] = min(size["shortest_edge"], edge)
+        inputs = self._processor(images=image, size=size, return_tensors="pt")
+        logits_QL = self._model(**inputs.to(self._model.device)).logits[0]
+        # DETR and YOLOS add a label for "no object". Later detectors score each label on its own.
+        has_no_object = logits_QL.shape[-1] > self._model.config.num_labels
+        return logits_QL.softmax(-1)[:, :-1] if has_no_object else logits_QL.sigmoid()

@@ -29,6 +29,10 @@ def mask_reasoning(output: str) -> str:
     Reasoning that is never closed runs to the end of the output, or to an answer tag. A closing tag that was
     never opened ends reasoning that began with the output, since many chat templates write the opening tag.
     """
+    # Most outputs have no marker, and this is many times quicker than the pattern.
+    lower = output.lower()
+    if not any(sign in lower for sign in ("<", "[", "◁", "analysis", "assistantfinal", "thinking", "here is my")):
+        return output
     pieces: list[str] = []
     depth = end = 0
     for marker in _MARKER.finditer(output):

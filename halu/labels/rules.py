@@ -1,8 +1,8 @@
 """Choosing a label rule, and applying it to outputs."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -11,18 +11,22 @@ from halu.datasets.example import Example
 from halu.errors import HaluError
 from halu.labels.answers import grade, matches
 from halu.labels.chair import score_caption
-from halu.labels.reasoning import final_answer, mask_reasoning
+from halu.labels.presence import Presence
+from halu.labels.reasoning import final_answer
 from halu.labels.stance import non_answer
-from halu.labels.vocabulary import Vocabulary, read_synonyms
+from halu.labels.vocabulary import Mention, Vocabulary, read_synonyms
 from halu.models.config import ModelConfig, resolve_revision
 
 DEFAULT_OBJECT_DETECTOR = "facebook/detr-resnet-50"
 DEFAULT_THRESHOLDS = {"chair": 0.0, "rouge": 0.5}
-RULE_VERSIONS = {"given": 2, "chair": 2, "match": 2, "rouge": 2, "judge": 2}
+RULE_VERSIONS = {"given": 2, "chair": 3, "match": 3, "rouge": 3, "judge": 2}
 """Raise a rule's version when a change to its code can change a label, so that stored labels are made again."""
 _NO_REPLY = "the judge gave no reply, as happens when a prompt is past its context or is filtered"
 
+Scores = Mapping[str, float]
+
 MENTION = pa.struct({"category": pa.string(), "start": pa.int32(), "end": pa.int32(), "hallucinated": pa.bool_()})
+"""`hallucinated` is null where an object detector is unsure of the object."""
 LABELS = pa.schema(
     {
         "status": pa.string(),
@@ -46,12 +50,16 @@ class LabelConfig:
     object_detector: str | None = None
     """Supplies the objects of photos that have none listed."""
     object_threshold: float | None = None
+    """An object is present if the detector's score for it reaches this."""
+    absent_threshold: float | None = None
+    """An object is absent if its score is below this. Between the two thresholds, its mentions get no label."""
     judge: str | None = None
     """A local model, or with `judge_url` the endpoint's name for one."""
     judge_url: str | None = None
     judge_key_variable: str = "OPENAI_API_KEY"
 
     def __post_init__(self) -> None:
+        Presence.of(self.object_threshold, self.absent_threshold)
         if self.judge_url:
             # Now, since a run stores its settings: this refuses a URL that holds a password.
             from halu.labels.judge import EndpointJudge
@@ -108,6 +116,7 @@ class Labeller:
             "rule_version": RULE_VERSIONS[config.rule],
             "threshold": config.threshold,
             "vocabulary": self.synonyms,
+            "presence": asdict(self.presence) if self.finds_objects else None,
             "judge": judge if config.rule == "judge" else None,
             "judge_endpoint": self._endpoint.fingerprint if config.rule == "judge" and config.judge_url else None,
         }
@@ -116,8 +125,19 @@ class Labeller:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.of(self.synonyms)
 
-    def label(self, examples: Sequence[Example], outputs: Sequence[str]) -> list[dict[str, Any]]:
-        rows = [{"id": e.id, **self._label(e, output)} for e, output in zip(examples, outputs, strict=True)]
+    @property
+    def presence(self) -> Presence:
+        return Presence.of(self.config.object_threshold, self.config.absent_threshold)
+
+    def label(
+        self, examples: Sequence[Example], outputs: Sequence[str], detected: Sequence[Scores | None] | None = None
+    ) -> list[dict[str, Any]]:
+        """Return a row of `LABELS` for each output.
+
+        `detected` holds an object detector's scores for each photo. They stand in where it has no `objects`.
+        """
+        cases = zip(examples, outputs, detected or [None] * len(examples), strict=True)
+        rows = [{"id": example.id, **self._label(example, output, scores)} for example, output, scores in cases]
         if waiting := [at for at, row in enumerate(rows) if row["status"] == "to judge"]:
             from halu.labels.judge import judge_prompt, read_verdict
 
@@ -128,16 +148,16 @@ class Labeller:
                 rows[at] |= _unlabelled(reason) if correct is None else _verdict(not correct)
         return rows
 
-    def _label(self, example: Example, output: str) -> dict[str, Any]:
+    def _label(self, example: Example, output: str, scores: Scores | None) -> dict[str, Any]:
         rule, silence = self.config.rule, non_answer(output)
         if silence == "empty":
             return {"status": "empty"}
-        if self._truth(example) is None:
+        if self._truth(example) is None and scores is None:
             return _unlabelled(f"the data gives no `{self._truth_column}`")
         if rule == "given":
             return _verdict(bool(example.hallucinated))
         if rule == "chair":
-            return {"status": "refusal"} if silence else self._label_caption(example, output)
+            return {"status": "refusal"} if silence else self._label_caption(example, output, scores)
         answer, answers, wrong = final_answer(output), example.answers or (), example.wrong_answers
         if silence:
             # The right answer may itself be "unknown" or "maybe".
@@ -149,11 +169,21 @@ class Labeller:
         correct = grade(answer, answers, wrong, example.question, self.config.threshold)
         return _unlabelled("the output commits to no one answer") if correct is None else _verdict(not correct)
 
-    def _label_caption(self, example: Example, output: str) -> dict[str, Any]:
-        chair = score_caption(mask_reasoning(output), example.objects or (), self.vocabulary, example.captions)
-        mentions = [m._asdict() | {"hallucinated": m in chair.hallucinated} for m in chair.mentions]
-        findings = {"chair_i": chair.chair_i, "mentions": mentions, "present": sorted(chair.present)}
-        return _verdict(chair.chair_i > (self.config.threshold or 0.0)) | findings
+    def _label_caption(self, example: Example, output: str, scores: Scores | None) -> dict[str, Any]:
+        presence, detected = self.presence, scores if example.objects is None else None
+        objects = presence.objects(detected) if detected else example.objects or ()
+        chair = score_caption(output, objects, self.vocabulary, example.captions)
+        verdicts: dict[Mention, bool | None] = dict.fromkeys(chair.mentions, False)
+        for mention in chair.hallucinated:
+            word = output[mention.start : mention.end]
+            verdicts[mention] = not detected or presence.rules_out(detected, mention.category, word) or None
+        # CHAIR_i lies between these two, which are equal unless a mention is unsure.
+        least, most = list(verdicts.values()).count(True) / max(len(verdicts), 1), chair.chair_i
+        mentions = [mention._asdict() | {"hallucinated": verdict} for mention, verdict in verdicts.items()]
+        findings = {"chair_i": least, "mentions": mentions, "present": sorted(chair.present)}
+        if least <= (threshold := self.config.threshold or 0.0) < most:
+            return _unlabelled("the object detector is unsure of an object that the caption mentions") | findings
+        return _verdict(least > threshold) | findings
 
     def _truth(self, example: Example) -> Any:
         return getattr(example, self._truth_column)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from halu.errors import HaluError
 from halu.labels.coco_words import PAIRS, SYNONYMS
 from halu.labels.orange import is_colour
+from halu.labels.reasoning import mask_reasoning
 
 # Chinese and Japanese put no spaces between words, so their characters never lengthen a word.
 _LETTER = r"[^\W_\u3040-\u9fff]"
@@ -101,9 +102,12 @@ class Vocabulary:
         return tuple(form for form, name in self._forms.items() if name == category)
 
     def mentions(self, caption: str) -> list[Mention]:
-        """Every mention in order, repeats too. Of overlapping ones the first, then the longest, wins."""
+        """Return every mention outside the caption's reasoning, in order and with repeats.
+
+        Of overlapping mentions the first, then the longest, wins.
+        """
         # "İ" is the one letter whose lower case is longer, which would shift the spans.
-        text = caption.replace("İ", "i").lower()
+        text = mask_reasoning(caption).replace("İ", "i").lower()
         found = [(m[0] if m[0] in self._forms else _form(m[0]), *m.span()) for m in self._pattern.finditer(text)]
         if "toilet" in text and any(form.startswith("toilet") for form, _, _ in found):
             found = [item for item in found if item[0] not in ("seat", "seats")]

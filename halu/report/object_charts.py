@@ -20,7 +20,7 @@ def object_charts(findings: Findings) -> Iterator[Chart]:
     chart = Chart(
         "objects",
         "The most hallucinated objects",
-        "Mentions of an object that the image does not hold, out of all its mentions, in every caption.",
+        "Mentions of an object that the image does not hold, out of all its labelled mentions, in every caption.",
         "Invented mentions",
     )
     chart.axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -38,10 +38,11 @@ def object_charts(findings: Findings) -> Iterator[Chart]:
 
 
 def count_mentions(findings: Findings) -> tuple[Counter[str], Counter[str]]:
-    """By category: the invented mentions, and all of them."""
+    """Count by category the invented mentions, and all that have a label. An unsure mention has none."""
     invented, mentioned = Counter[str](), Counter[str]()
     for table in findings.artifact("labels").scan(["mentions"]) if "chair_i" in findings.summary else ():
         mentions = pc.list_flatten(table["mentions"])
+        mentions = mentions.filter(pc.is_valid(pc.struct_field(mentions, "hallucinated")))
         categories = pc.struct_field(mentions, "category")
         mentioned.update(categories.to_pylist())
         invented.update(categories.filter(pc.struct_field(mentions, "hallucinated")).to_pylist())

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers import DetrConfig, DetrForObjectDetection, DetrImageProcessor, ResNetConfig, TimmBackboneConfig
 
 from halu.errors import HaluError
@@ -49,25 +49,18 @@ def test_labels_go_through_the_vocabulary(detector):
     assert set(finder.categories(COCO)) == set(CATEGORIES) - {None}
     assert finder.categories(Vocabulary.parse("unicorn\ndragon\nN/A")) == ("unicorn",)
     with pytest.raises(HaluError, match="knows none"):
-        finder.find([], Vocabulary.parse("dragon"))
+        finder.scores([], Vocabulary.parse("dragon"))
 
 
-def test_it_finds_what_the_plain_model_sees_in_the_unscaled_image(detector, images):
+def test_a_score_is_the_best_that_any_query_gives_in_either_view(detector, images):
     folder, model = detector
-    finder = ObjectFinder(folder)
-    for image, scores in zip(images, finder.scores(images, COCO), strict=True):
-        logits = model(**DetrImageProcessor(do_resize=False)(images=image, return_tensors="pt")).logits[0]
-        best, labels = (part.tolist() for part in logits.softmax(-1)[:, :-1].max(-1))
-        expected = {
-            category: max(score for score, label in zip(best, labels, strict=True) if label == index)
-            for index, category in enumerate(CATEGORIES)
-            if category and index in labels
-        }
-        assert expected and scores == pytest.approx(expected, abs=1e-4)
-        finder.threshold = max(scores.values())
-        assert finder.find([image], COCO) == [(max(scores, key=scores.get),)]
-        finder.threshold += 1e-6
-        assert finder.find([image], COCO) == [()]
+    for image, scores in zip(images, ObjectFinder(folder).scores(images, COCO), strict=True):
+        views = [
+            DetrImageProcessor(do_resize=False)(images=image, return_tensors="pt"),
+            DetrImageProcessor.from_pretrained(folder)(images=ImageOps.mirror(image), return_tensors="pt"),
+        ]
+        best = torch.cat([model(**view).logits[0] for view in views]).softmax(-1).amax(0).tolist()
+        assert scores == pytest.approx({name: best[at] for at, name in enumerate(CATEGORIES) if name}, abs=1e-4)
 
 
 def test_the_batch_changes_nothing(detector, images):
@@ -76,14 +69,7 @@ def test_the_batch_changes_nothing(detector, images):
     assert finder.scores(images + odd, COCO) == [finder.scores([image], COCO)[0] for image in images + odd]
 
 
-def test_upscaling_is_a_choice(detector, images):
-    small, large = (ObjectFinder(detector[0], upscale=flag).scores(images[:1], COCO) for flag in (False, True))
-    assert small != large
-
-
-def test_bad_settings(detector, tmp_path):
-    with pytest.raises(HaluError, match="between 0 and 1"):
-        ObjectFinder(detector[0], threshold=70)
+def test_a_folder_without_a_detector(tmp_path):
     with pytest.raises(HaluError, match="as an object detector"):
         ObjectFinder(str(tmp_path))
 
@@ -91,4 +77,4 @@ def test_bad_settings(detector, tmp_path):
 def test_the_default_detectors_kind_of_backbone_is_installed(tmp_path, images):
     backbone = TimmBackboneConfig(backbone="test_resnet", out_indices=[4])
     save_detector(tmp_path, LABELS, backbone)
-    assert len(ObjectFinder(str(tmp_path)).find(images, COCO)) == len(images)
+    assert len(ObjectFinder(str(tmp_path)).scores(images, COCO)) == len(images)

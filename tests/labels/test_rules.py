@@ -58,3 +58,39 @@ def test_an_endpoint_judges_and_its_key_is_in_nothing_that_is_stored(monkeypatch
     assert b"sk-secret" not in pickle.dumps((labeller, labeller.spec, labeller.source))
     with pytest.raises(HaluError, match="no password"):
         LabelConfig(judge="grader", judge_url="http://me:sk-secret@127.0.0.1/v1")
+
+
+def detected(captions, config=None, photo=None):
+    photo = photo or Example("p", "p")
+    labeller = Labeller.for_examples(config or LabelConfig(), "caption", [photo], bare_photos=True)
+    scores = dict.fromkeys(labeller.vocabulary.categories, 0.001) | {"dog": 0.99, "bench": 0.3}
+    rows = labeller.label([photo] * len(captions), captions, [scores] * len(captions))
+    return [(row["hallucinated"], [mention["hallucinated"] for mention in row["mentions"]]) for row in rows]
+
+
+def test_a_mention_is_invented_only_where_the_detector_is_sure():
+    captions = ["A dog.", "A dog on a bench.", "A cat on a bench.", "A table.", "A desk."]
+    assert detected(captions) == [
+        (False, [False]),
+        (None, [False, None]),
+        (True, [True, None]),
+        (True, [True]),
+        (None, [None]),
+    ]
+    assert detected(["A bench by a desk."], photo=Example("p", "p", objects=("bench",))) == [(True, [False, True])]
+
+
+def test_a_caption_has_a_label_unless_its_unsure_mentions_could_change_it():
+    captions = ["A dog, a dog and a bench.", "A dog, a cat and a bench.", "A cat, a cat and a bench."]
+    assert [label for label, _ in detected(captions, LabelConfig(threshold=0.5))] == [False, None, True]
+
+
+def test_both_thresholds_move_the_labels_and_are_checked():
+    configs = [LabelConfig(), LabelConfig(object_threshold=0.01), LabelConfig(absent_threshold=0.8)]
+    assert [detected(["A bench."], config)[0][0] for config in configs] == [None, False, True]
+    specs = [Labeller.for_examples(config, "caption", [], bare_photos=True).spec for config in configs]
+    assert len(set(map(json.dumps, specs))) == 3
+    with pytest.raises(HaluError, match="object_threshold must be between 0 and 1"):
+        LabelConfig(object_threshold=70)
+    with pytest.raises(HaluError, match="both absent and present"):
+        LabelConfig(object_threshold=0.2, absent_threshold=0.5)

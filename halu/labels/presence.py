@@ -1,0 +1,48 @@
+"""Turns an object detector's scores into objects that are present, absent or unsure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from halu.errors import HaluError
+
+DEFAULT_PRESENT = 0.7
+DEFAULT_ABSENT = 0.15
+
+# CHAIR counts these words as the category, but COCO's boxes mostly do not, so its detectors learn to pass them over.
+_NOT_BOXED = {
+    "dining table": ("desk",),
+    "laptop": ("computer",),
+    "cake": ("pancake",),
+    "traffic light": ("street",),
+}
+
+
+@dataclass(frozen=True)
+class Presence:
+    """A category is present from the score `present` up, absent below the score `absent`, and unsure between."""
+
+    present: float
+    absent: float
+
+    @staticmethod
+    def of(present: float | None, absent: float | None) -> "Presence":
+        """Fill in the defaults, each of which gives way to the other threshold if that one is set."""
+        for key, value in (("object_threshold", present), ("absent_threshold", absent)):
+            if value is not None and not 0 < value < 1:
+                raise HaluError(f"labels.{key} must be between 0 and 1, not {value}.")
+        present = present or max(DEFAULT_PRESENT, absent or 0)
+        absent = absent or min(DEFAULT_ABSENT, present)
+        if absent > present:
+            raise HaluError(
+                f"labels.absent_threshold ({absent}) is above labels.object_threshold ({present}), so an object "
+                "could be both absent and present. Lower the first or raise the second."
+            )
+        return Presence(present, absent)
+
+    def objects(self, scores: Mapping[str, float]) -> tuple[str, ...]:
+        """Return the categories that are present."""
+        return tuple(category for category, score in scores.items() if score >= self.present)
+
+    def rules_out(self, scores: Mapping[str, float], category: str, word: str) -> bool:
+        """Whether the detector is sure that the photo lacks what a caption calls `word`."""
+        return scores[category] < self.absent and not word.lower().startswith(_NOT_BOXED.get(category, ()))

@@ -64,7 +64,7 @@ def plan_training(cluster: Cluster, sweep: Sweep, depth: int) -> TrainingPlan:
 def train_on_ray(sweep: Sweep, settings: Settings, plan: TrainingPlan, final: bool) -> dict[str, Any]:
     """Train, and return the trial's outcome. A `final` fit also stores the sweep's finalist."""
     connect()
-    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train import RunConfig, ScalingConfig, WorkerGroupError
     from ray.train.torch import TorchTrainer
 
     # The optimiser's state is in one part per worker, so it resumes on the same number only.
@@ -72,26 +72,23 @@ def train_on_ray(sweep: Sweep, settings: Settings, plan: TrainingPlan, final: bo
     request = {"CPU": plan.pool.cpus, "GPU": plan.pool.gpus}
     if group := os.environ.get("HALU_TRAIN_RESOURCE"):
         request[group] = 1
-    trainer = TorchTrainer(
-        _work,
-        train_loop_config={"job": (sweep, settings, plan, folder, final)},
-        scaling_config=ScalingConfig(
-            num_workers=plan.pool.workers, use_gpu=bool(plan.pool.gpus), resources_per_worker=request
-        ),
-        run_config=RunConfig(
-            name=uuid.uuid4().hex[:8],
-            storage_path=folder.path,
-            storage_filesystem=folder.filesystem,
-            failure_config=FailureConfig(max_failures=RETRIES),
-        ),
-    )
+    scaling = ScalingConfig(num_workers=plan.pool.workers, use_gpu=bool(plan.pool.gpus), resources_per_worker=request)
+    job = {"job": (sweep, settings, plan, folder, final)}
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-    with contextlib.redirect_stdout(io.StringIO()), worker_errors(), _own_interrupts():
-        trainer.fit()
-    outcome = read_record(folder / "outcome.json") or {}
-    if "error" in outcome:
-        raise HaluError(outcome["error"])
-    return outcome
+    # An error on any rank makes Ray Train end them all. Its own retries cannot tell which errors are worth one.
+    for retries_left in reversed(range(RETRIES + 1)):
+        run = RunConfig(name=uuid.uuid4().hex[:8], storage_path=folder.path, storage_filesystem=folder.filesystem)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()), worker_errors(), _own_interrupts():
+                TorchTrainer(_work, train_loop_config=job, scaling_config=scaling, run_config=run).fit()
+            break
+        except WorkerGroupError as failure:
+            for error in failure.worker_failures.values():
+                if isinstance(error, HaluError):
+                    raise HaluError(str(error)) from None
+            if not retries_left:
+                raise
+    return read_record(folder / "outcome.json") or {}
 
 
 def outcome_of(detector: Any, progress: Any) -> dict[str, Any]:
@@ -115,12 +112,7 @@ def _own_interrupts() -> Iterator[None]:
 
 
 def _work(config: dict[str, Any]) -> None:
-    folder = config["job"][3]
-    try:
-        _train(*config["job"])
-    except HaluError as error:
-        # Starting the workers again would not mend it.
-        (folder / "outcome.json").write(encode_record({"error": str(error)}))
+    _train(*config["job"])
 
 
 def _train(sweep: Sweep, settings: Settings, plan: TrainingPlan, folder: Location, final: bool) -> None:

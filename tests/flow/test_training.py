@@ -3,6 +3,7 @@
 import sys
 import threading
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import psutil
@@ -17,6 +18,7 @@ from halu.detectors.saved import Saved
 from halu.errors import HaluError
 from halu.experiment import load_experiment
 from halu.flow import study_of
+from halu.store.records import fingerprint
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
 from tests import servers
@@ -43,8 +45,7 @@ def run(checkpoint, photos, tmp_path_factory):
     cluster = Cluster(loaded.resources, store)
     [collection] = plan(loaded, cluster)
     entrant = collection.entrants[-1]
-    setup = replace(entrant.setup, budgeted=True)
-    return cluster, Sweep.of(store, entrant.kind, setup, entrant.search, study_of(collection, 21))
+    return cluster, Sweep.of(store, entrant.kind, entrant.setup, entrant.search, study_of(collection, 21))
 
 
 def assert_matches_one_process(sweep):
@@ -90,6 +91,19 @@ def test_two_workers_under_zero_3_match_one_process_though_one_is_killed(run):
     killer.join()
     assert 0 < outcome["resumed_at"] < 36 and len(outcome["history"]) == 6
     assert_matches_one_process(sweep)
+
+
+def test_an_error_on_one_rank_ends_the_others(run):
+    cluster, sweep = run
+    sweep = replace(sweep, folder=SweepFolder(sweep.folder.location / "one-rank-fails"))
+    settings = sweep.search.grid[0]
+    # Only rank 0 writes the checkpoint, and a folder is in its way. Rank 1 goes on to the next collective.
+    folder = sweep.folder.location / "training" / f"{fingerprint(settings)}-2"
+    (folder / "checkpoint.pt" / "file").write(b"")
+    job = (sweep, settings, plan_training(cluster, sweep, 2), True)
+    # A collective would wait for half an hour, and leaving the pool abandons its thread.
+    with ThreadPool(1) as pool, pytest.raises(HaluError, match=r"checkpoint\.pt"):
+        pool.apply_async(train_on_ray, job).get(timeout=400)
 
 
 def test_more_workers_than_the_cluster_can_have_fail_at_once(run):

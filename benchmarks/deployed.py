@@ -12,7 +12,7 @@ from benchmarks.processes import watch
 from benchmarks.timing import timed
 from halu.datasets.images import read_image
 from halu.datasets.sources import DataConfig, read_examples
-from halu.models.engine import Request
+from halu.inference.engine import Request
 from halu.store.files import locate
 from tests import servers
 

@@ -16,8 +16,8 @@ from benchmarks import shapes
 from benchmarks.limits import device_rates, most_tokens_per_second
 from benchmarks.timing import now, timed
 from halu.datasets.images import decode_image
+from halu.inference.engine import Engine, Request
 from halu.models.config import Prompting
-from halu.models.engine import Engine, Request
 from tests import tiny
 
 SHORTEST, LONGEST = 16, 256

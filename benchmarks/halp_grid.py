@@ -25,5 +25,5 @@ def main(options):
             run_config=tune.RunConfig(storage_path=folder, verbose=0),
         )
         plain = timed(tuner.fit)[0] * len(grid) / len(some)
-    print(f"{len(grid)} probes on {len(sweep.study.split.train)} rows: {ours:.0f} s, with {fitting:.0f} s in trials")
+    print(f"{len(grid)} probes on {len(sweep.splits.split.train)} rows: {ours:.0f} s, with {fitting:.0f} s in trials")
     print(f"one Tune trial each, scaled from {len(some)}: {plain:.0f} s, {plain / ours:.1f} times")

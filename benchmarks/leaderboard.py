@@ -11,9 +11,9 @@ from collections import defaultdict
 import numpy as np
 import pyarrow.compute as pc
 
+from halu.config.experiment import load_experiment
 from halu.evaluation.metrics import Bootstrap, interval
-from halu.experiment import load_experiment
-from halu.flow import run_experiment
+from halu.pipeline.run import run_experiment
 from halu.report.formats import render
 from halu.report.results import rectangular
 from halu.store.store import Store

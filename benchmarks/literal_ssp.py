@@ -6,8 +6,8 @@ The tests hold the fast step equal to this one, and the benchmark times it besid
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from halu.detectors.prefixes import requests_of
-from halu.models.passes import EVALUATION_PROMPT
+from halu.inference.passes import EVALUATION_PROMPT
+from halu.training.prefix_cache import requests_of
 
 
 def literal_losses(detector, learner, engine, rows):

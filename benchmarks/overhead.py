@@ -6,11 +6,11 @@ Steady state is from the first shard's landing to the last's. These shards take 
 import tempfile
 from pathlib import Path
 
-from halu.cluster.generate import GenerateShard, generate
 from halu.cluster.resources import Cluster
-from halu.collection import plan
-from halu.experiment import load_experiment
-from halu.store.artifact import in_runs
+from halu.config.experiment import load_experiment
+from halu.pipeline.collection import plan
+from halu.pipeline.generate import GenerateShard, generate
+from halu.store.artifact import in_chunks
 from halu.store.store import Store
 
 SHARDS, ROWS = 8, 48
@@ -21,14 +21,14 @@ def steady_seconds(experiment, rows, on_ray):
         cluster = Cluster(experiment.resources, Store.open(folder))
         [collection] = plan(experiment, cluster)
         collection.ingest()
-        subject, taps = collection.subject, collection.taps
-        for artifact in (subject.generations, *taps.values()):
-            artifact.plan(lambda: in_runs([example.id for example in collection.data.examples], rows))
+        spec, taps = collection.spec, collection.taps
+        for artifact in (spec.generations, *taps.values()):
+            artifact.plan(lambda: in_chunks([example.id for example in collection.data.examples], rows))
         if on_ray:
-            generate(cluster, subject, taps)
+            generate(cluster, spec, taps)
         else:
-            list(map(GenerateShard(subject, taps), range(SHARDS)))
-        landed = [file.stat().st_mtime for file in Path(subject.generations.folder.path).glob("*.parquet")]
+            list(map(GenerateShard(spec, taps), range(SHARDS)))
+        landed = [file.stat().st_mtime for file in Path(spec.generations.folder.path).glob("*.parquet")]
         return max(landed) - min(landed)
 
 

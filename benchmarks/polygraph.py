@@ -14,9 +14,9 @@ from lm_polygraph.utils.generation_parameters import GenerationParameters
 from benchmarks.processes import watch
 from benchmarks.timing import timed
 from halu.datasets.sources import DataConfig, read_examples
-from halu.detectors.consistency import Judged
+from halu.detectors.baselines.consistency import Judged
+from halu.inference.samples import TEMPERATURE
 from halu.models.config import DEFAULT_PROMPTS
-from halu.models.samples import TEMPERATURE
 from halu.store.files import locate
 
 MODEL, REPLY_START, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "The answer is", 12

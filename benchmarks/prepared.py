@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from halu.cluster.resources import Cluster
-from halu.cluster.sweep import Sweep
-from halu.collection import plan
-from halu.experiment import load_experiment
-from halu.flow import study_of
+from halu.config.experiment import load_experiment
+from halu.pipeline.collection import plan
+from halu.pipeline.run import labelled_splits
+from halu.pipeline.sweep import Sweep
 from halu.store.files import locate
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
@@ -20,7 +20,7 @@ def fresh_sweep(preset, changes, store, folder):
     collection.ingest()
     collection.collect()
     collection.ask_more()
-    entrant, study = collection.entrants[-1], study_of(collection, experiment.split.train_labels)
-    sweep = Sweep.of(store, entrant.kind, entrant.setup, entrant.search, study)
+    detector_plan, splits = collection.detector_plans[-1], labelled_splits(collection, experiment.split.train_labels)
+    sweep = Sweep.of(store, detector_plan.kind, detector_plan.setup, detector_plan.search, splits)
     cluster.light_pool(1)
     return cluster, replace(sweep, folder=SweepFolder(locate(folder)))

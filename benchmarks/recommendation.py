@@ -15,12 +15,12 @@ import numpy as np
 import pyarrow as pa
 
 from halu.cluster.resources import Cluster
-from halu.collection import plan
+from halu.config.experiment import load_experiment
 from halu.detectors.base import Collapsed
 from halu.evaluation.metrics import auroc
 from halu.evaluation.selection import Finalist, recommend, winners
-from halu.experiment import load_experiment
-from halu.flow import study_of
+from halu.pipeline.collection import plan
+from halu.pipeline.run import labelled_splits
 from halu.report.formats import render
 from halu.store.rows import HeldColumns, Rows
 from halu.store.store import Store
@@ -28,9 +28,14 @@ from halu.store.store import Store
 
 def in_memory(collection):
     """Return the training and validation rows, with every column that a detector reads."""
-    study = study_of(collection, None)
-    stored = study.rows("train") + study.rows("validation")
-    names = {column for entrant in collection.entrants for each in entrant.corners for column in each.needs()}
+    splits = labelled_splits(collection, None)
+    stored = splits.rows("train") + splits.rows("validation")
+    names = {
+        column
+        for detector_plan in collection.detector_plans
+        for each in detector_plan.boundary_configs
+        for column in each.needs()
+    }
     columns = {name: stored[name] for name in {*names, "group", "hallucinated", "chair_i", "mentions", "present"}}
     rows = [{"id": id} | {name: values[at] for name, values in columns.items()} for at, id in enumerate(stored.ids)]
     return Rows(HeldColumns(rows), stored.ids)
@@ -45,12 +50,12 @@ def subsample(rows, size, shares, random):
             return [rows.take(part) for part in parts]
 
 
-def finalist_of(entrant, train, validation, fresh):
+def finalist_of(detector_plan, train, validation, fresh):
     """Return the best of the detector's grid on the validation rows, and its AUROC on the fresh ones."""
     trials = []
-    for settings in entrant.search.grid:
+    for settings in detector_plan.search.grid:
         with suppress(Collapsed):
-            detector = entrant.kind(entrant.setup, **settings)
+            detector = detector_plan.kind(detector_plan.setup, **settings)
             scores_N = detector.fit(train, validation)
             trials.append((auroc(validation.labels, scores_N), detector, scores_N))
     merit, detector, scores_N = max(trials, key=lambda trial: trial[0])
@@ -58,7 +63,7 @@ def finalist_of(entrant, train, validation, fresh):
     if (train_N := detector.held_out_scores(train)) is not None:
         rows, sides, scores_N = rows + train, sides + ["train"] * len(train), np.append(scores_N, train_N)
     scores = pa.table({"id": rows.ids, "split": sides, "group": rows["group"], "label": rows.labels, "score": scores_N})
-    finalist = Finalist(detector.name, entrant.setup.when, detector.settings, merit, 0, scores, len(trials))
+    finalist = Finalist(detector.name, detector_plan.setup.when, detector.settings, merit, 0, scores, len(trials))
     return finalist, auroc(fresh.labels, detector.score(fresh.blind()))
 
 
@@ -106,7 +111,9 @@ def main():
     }
     for size in options.sizes:
         draws = (subsample(rows, size, experiment.split, random) for _ in range(options.subsamples))
-        subsamples = [[finalist_of(entrant, *draw) for entrant in collection.entrants] for draw in draws]
+        subsamples = [
+            [finalist_of(detector_plan, *draw) for detector_plan in collection.detector_plans] for draw in draws
+        ]
         table += [{"rows": size} | summarise(subsamples, *choice) for choice in choices.items()]
     print(render(table, "markdown").decode())
 

@@ -10,18 +10,18 @@ import pyarrow as pa
 
 from benchmarks.processes import watch
 from benchmarks.timing import timed
-from halu.cluster.spaces import SweepConfig, search_for
-from halu.cluster.sweep import Study, Sweep
-from halu.detectors.base import Setup
+from halu.config.spaces import SweepConfig, search_for
+from halu.detectors.base import DetectorContext
 from halu.detectors.halp import Halp
 from halu.evaluation.splits import SplitConfig, split
-from halu.models.columns import VECTOR
+from halu.features.columns import VECTOR
 from halu.models.config import ModelConfig, Prompting
-from halu.models.shape import Shape
-from halu.store.artifact import in_runs
+from halu.models.info import ModelInfo
+from halu.pipeline.sweep import LabelledSplits, Sweep
+from halu.store.artifact import in_chunks
+from halu.store.parquet import to_table
 from halu.store.rows import StoredColumns
 from halu.store.store import Store
-from halu.store.tables import to_table
 from tests import tiny
 
 WIDE_ROWS, WIDTH = 40_000, 5120
@@ -50,7 +50,7 @@ def wide_trial(folder):
     )
     schema = pa.schema({"hallucinated": pa.bool_(), **dict.fromkeys(COLUMNS, VECTOR)})
     artifact = store.artifact("wide", {})
-    artifact.plan(lambda: in_runs(ids, 1024))
+    artifact.plan(lambda: in_chunks(ids, 1024))
     for shard, own in enumerate(artifact.shards):
         states = random.standard_normal((len(own), WIDTH), np.float32)
         rows = [
@@ -58,14 +58,16 @@ def wide_trial(folder):
             for id, x in zip(own, states, strict=True)
         ]
         artifact.write(shard, to_table(rows, schema))
-    setup = Setup(ModelConfig("wide"), Prompting("qa", "", 1), Shape("wide", 40, WIDTH, 0), (20,), "before")
-    study = Study(
+    setup = DetectorContext(
+        ModelConfig("wide"), Prompting("qa", "", 1), ModelInfo("wide", 40, WIDTH, 0), (20,), "before"
+    )
+    splits = LabelledSplits(
         StoredColumns(dict.fromkeys(schema.names, artifact)),
         split({id: id for id in ids}, SplitConfig(), 0),
         "",
         "",
     )
-    sweep = Sweep.of(store, Halp, setup, search_for(Halp, setup, SweepConfig(), on_gpu=False), study)
+    sweep = Sweep.of(store, Halp, setup, search_for(Halp, setup, SweepConfig(), on_gpu=False), splits)
     outcome, before = {}, psutil.Process().io_counters().read_chars
     seconds, _ = timed(lambda: outcome.update(sweep.run_trial({"tap": "query", "layer": 20, "epochs": 1})))
     read, stored = psutil.Process().io_counters().read_chars - before, sum(artifact.folder.files().values())

@@ -7,8 +7,8 @@ from benchmarks.plain_captions import MODEL
 from benchmarks.timing import timed
 from halu.datasets.images import read_image
 from halu.datasets.sources import DataConfig, read_examples
+from halu.inference.engine import Engine, Request
 from halu.models.config import DEFAULT_PROMPTS, ModelConfig, Prompting
-from halu.models.engine import Engine, Request
 from halu.models.model import load_model
 from halu.store.files import locate
 

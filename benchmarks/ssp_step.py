@@ -8,12 +8,12 @@ import torch
 from benchmarks import shapes
 from benchmarks.literal_ssp import literal_losses
 from benchmarks.timing import timed
-from halu.detectors.base import Setup
+from halu.detectors.base import DetectorContext
 from halu.detectors.ssp import Ssp
-from halu.detectors.training import Bench
+from halu.detectors.through_model import TrainingContext
+from halu.inference.engine import Engine
 from halu.models.config import ModelConfig, Prompting
-from halu.models.engine import Engine
-from halu.models.shape import Shape
+from halu.models.info import ModelInfo
 from halu.store.rows import HeldColumns, Rows
 from tests import tiny
 
@@ -40,18 +40,18 @@ def examples(model, count, prefix_tokens, answer_tokens):
 def steps(model, rows, literal, cache_gb=8.0):
     """Each step's seconds and peak memory, round and round the rows, after an epoch that fills the caches."""
     prompting = Prompting("vqa" if model.family.sees_images else "qa", "{question}", 96)
-    shape = Shape("random", model.n_layers, model.text_config.hidden_size, 0)
-    detector = Ssp(Setup(ModelConfig("random"), prompting, shape, ()))
-    bench = Bench.on(Engine(model, prompting), cache_gb)
-    learner = detector.build(bench).to(model.device)
+    shape = ModelInfo("random", model.n_layers, model.text_config.hidden_size, 0)
+    detector = Ssp(DetectorContext(ModelConfig("random"), prompting, shape, ()))
+    training = TrainingContext.on(Engine(model, prompting), cache_gb)
+    learner = detector.build(training).to(model.device)
     optimizer = detector.optimizer_for(learner)
 
     def step(batch):
         labels_B = torch.tensor(batch.labels, device=model.device)
         if literal:
-            losses_B = literal_losses(detector, learner, bench.engine, batch)
+            losses_B = literal_losses(detector, learner, training.engine, batch)
         else:
-            losses_B = detector.losses(bench, learner, batch, labels_B, len(batch))
+            losses_B = detector.losses(training, learner, batch, labels_B, len(batch))
         optimizer.zero_grad()
         losses_B.mean().backward()
         optimizer.step()

@@ -11,26 +11,26 @@ from benchmarks.prepared import fresh_sweep
 from benchmarks.timing import timed
 from halu.cluster.train import plan_training
 from halu.cluster.tune import run_trials
-from halu.detectors.training import Bench
+from halu.detectors.through_model import TrainingContext
 
 TRIALS, LABELS, EPOCHS, TIMED_STEPS = 16, 32, 4, 3
 
 
 def literal_seconds(sweep):
     """Of one trial at half depth: every step, and every look at the validation rows."""
-    detector, rows = sweep.make(sweep.search.grid[0]), sweep.study.rows("train")
-    bench = Bench.load(sweep.setup, sweep.setup.shape.n_layers)
-    learner, size = detector.build(bench), detector.batch_size
+    detector, rows = sweep.make(sweep.search.grid[0]), sweep.splits.rows("train")
+    training = TrainingContext.load(sweep.setup, sweep.setup.model_info.n_layers)
+    learner, size = detector.build(training), detector.batch_size
     batches = [rows.take(range(at * size, (at + 1) * size)) for at in range(TIMED_STEPS)]
 
     def losses(batch):
-        return literal_losses(detector, learner, bench.engine, batch)
+        return literal_losses(detector, learner, training.engine, batch)
 
     step = statistics.mean(timed(lambda batch=batch: losses(batch).sum().backward())[0] for batch in batches)
     with torch.no_grad():
         look = statistics.mean(timed(losses, batch)[0] for batch in batches)
     looks = math.ceil(detector.epochs / detector.check_every)
-    return (detector.epochs * len(rows) * step + looks * len(sweep.study.split.validation) * look) / size
+    return (detector.epochs * len(rows) * step + looks * len(sweep.splits.split.validation) * look) / size
 
 
 def main(options):
@@ -49,6 +49,6 @@ def main(options):
         trials = sweep.folder.trials()
         stopped, seconds = sum(t["state"] == "stopped early" for t in trials), [t["seconds"] for t in trials]
     literal = TRIALS * literal_seconds(sweep)
-    print(f"{len(sweep.study.split.train)} labels, {EPOCHS} epochs: {ours:.0f} s, {stopped} trials stopped early")
+    print(f"{len(sweep.splits.split.train)} labels, {EPOCHS} epochs: {ours:.0f} s, {stopped} trials stopped early")
     print(f"the trials took {sum(seconds):.0f} s between them: {', '.join(f'{each:.0f}' for each in seconds)}")
     print(f"literal runs: {literal:.0f} s, {literal / ours:.1f} times")

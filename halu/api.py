@@ -22,8 +22,8 @@ def run(
     experiment: Path | Mapping[str, Any] | None = None, store: Path | None = None, **settings: Any
 ) -> "pd.DataFrame":
     """Run a preset, a YAML file or a dictionary, and return its results. A setting's key may be dotted."""
-    from halu.experiment import load_experiment
-    from halu.flow import run_experiment
+    from halu.config.experiment import load_experiment
+    from halu.pipeline.run import run_experiment
 
     loaded = load_experiment(experiment, list(settings.items()))
     run_experiment(loaded, Store.open(store, write=True))
@@ -80,10 +80,10 @@ def load(
     `processor` and `prompt` if given, must be those of the training. `code` is `FILE.py:CLASS` for a detector
     of your own.
     """
+    from halu.detectors.calibrated import CalibratedDetector
     from halu.detectors.registry import find
-    from halu.detectors.saved import Saved
 
-    saved = Saved.load(locate(detector), find(code) if code else None)
+    saved = CalibratedDetector.load(locate(detector), find(code) if code else None)
     if prompt not in (None, trained := saved.detector.setup.prompting.prompt):
         raise HaluError(f"the detector was trained for the prompt {trained!r}, not {prompt!r}")
     from halu.serving.guard import Guard

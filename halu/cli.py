@@ -158,8 +158,8 @@ def _say(message: str) -> None:
 
 
 def _run(options: Any) -> None:
-    from halu.experiment import load_experiment
-    from halu.flow import run_experiment
+    from halu.config.experiment import load_experiment
+    from halu.pipeline.run import run_experiment
     from halu.report.results import result_rows, summary_rows
     from halu.store.store import Store
 
@@ -168,7 +168,7 @@ def _run(options: Any) -> None:
     experiment = load_experiment(words[0] if named else None, words[1:] if named else words)
     store = Store.open(options.store, write=True)
     if options.dry_run:
-        from halu.dry_run import stages
+        from halu.pipeline.dry_run import stages
 
         _print(stages(experiment, store), options.format)
     elif options.name_of_command == "collect":

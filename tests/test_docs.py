@@ -8,8 +8,8 @@ import pytest
 
 import halu
 from halu.cli import _parser
+from halu.config.experiment import load_experiment
 from halu.detectors.registry import find
-from halu.experiment import load_experiment
 from halu.store.rows import HeldColumns, Rows
 
 ROOT = Path(__file__).parent.parent

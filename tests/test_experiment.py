@@ -1,7 +1,7 @@
 import pytest
 
+from halu.config.experiment import PRESETS, load_experiment
 from halu.errors import HaluError
-from halu.experiment import PRESETS, load_experiment
 
 
 def saved(tmp_path, text):

@@ -7,8 +7,8 @@ import pytest
 
 import halu
 from halu.cli import main
-from halu.detectors.saved import Saved
-from halu.models.columns import group_of
+from halu.detectors.calibrated import CalibratedDetector
+from halu.features.columns import group_of
 from halu.store.files import locate
 from halu.store.rows import Rows, StoredColumns
 from halu.store.runs import read_run
@@ -29,7 +29,7 @@ def test_a_released_store_and_detector_open_whole(folder, tmp_path):
     for command in (["report"], ["export", "--detector", "linear"]):
         assert main([*command, "tiny", "--store", str(folder / "store"), "--out", str(tmp_path / command[0])]) == 0
 
-    saved = Saved.load(locate(folder / "detector"))
+    saved = CalibratedDetector.load(locate(folder / "detector"))
     [sweep] = [sweep for sweep in run["sweeps"] if sweep["detector"] == saved.detector.name]
     test = SweepFolder(store.sweeps / sweep["folder"]).scores().to_pandas().query("split == 'test'")
     rows = Rows(StoredColumns({need: artifacts[group_of(need)] for need in saved.detector.needs()}), list(test.id))

@@ -12,8 +12,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
-from halu.cluster.sweep import Sweep
 from halu.detectors.base import Space
+from halu.pipeline.sweep import Sweep
 
 # Ray Tune and Optuna want a number from every trial.
 FAILED_AUROC = 0.0

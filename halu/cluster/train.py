@@ -13,9 +13,9 @@ from typing import Any
 
 from halu.cluster.resources import Cluster, Pool
 from halu.cluster.runtime import connect, worker_errors
-from halu.cluster.sweep import Sweep
 from halu.detectors.base import Settings
 from halu.errors import HaluError
+from halu.pipeline.sweep import Sweep
 from halu.store.files import Location
 from halu.store.records import encode_record, fingerprint, read_record
 
@@ -41,7 +41,7 @@ class TrainingPlan:
 def plan_training(cluster: Cluster, sweep: Sweep, depth: int) -> TrainingPlan:
     """ZeRO-2, unless the layers that are needed do not fit one GPU."""
     resources, setup, gpus = cluster.resources, sweep.setup, min(cluster.gpus_per_worker, 1)
-    weights = setup.shape.weight_bytes(setup.model.dtype, depth)
+    weights = setup.model_info.weight_bytes(setup.model.dtype, depth)
     room = cluster.gpu_bytes - WORKING_BYTES if gpus else float("inf")
     zero: int | None = (2 if weights <= room else 3) if resources.zero == "auto" else resources.zero
     fewest = int(weights // room) + 1 if zero == 3 and not resources.offload else 1
@@ -118,26 +118,26 @@ def _work(config: dict[str, Any]) -> None:
 def _train(sweep: Sweep, settings: Settings, plan: TrainingPlan, folder: Location, final: bool) -> None:
     import torch
 
-    from halu.cluster.zero import load_bench
-    from halu.detectors.training import Bench
+    from halu.cluster.zero import load_training_context
+    from halu.detectors.through_model import TrainingContext
 
     torch.set_num_threads(plan.pool.cpus)
     detector = sweep.make(settings)
     job = (sweep.setup, detector.depth)
-    detector.bench = load_bench(*job, plan) if plan.zero else Bench.load(*job, plan.cache_gb)
-    team, file = detector.bench.team, folder / "checkpoint.pt"
+    detector.training = load_training_context(*job, plan) if plan.zero else TrainingContext.load(*job, plan.cache_gb)
+    strategy, file = detector.training.strategy, folder / "checkpoint.pt"
     # One rank reads it, so that all resume from the same one.
-    saved = team.gather(file.read() if team.rank == 0 and file.is_file() else None)[0]
+    saved = strategy.gather(file.read() if strategy.rank == 0 and file.is_file() else None)[0]
     resume = saved and torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
-    for progress in detector.train(sweep.study.rows("train"), sweep.study.rows("validation"), resume):
+    for progress in detector.train(sweep.splits.rows("train"), sweep.splits.rows("validation"), resume):
         checkpoint = detector.checkpoint(progress)
-        if team.rank == 0:
+        if strategy.rank == 0:
             torch.save(checkpoint, content := io.BytesIO())
             file.write(content.getvalue())
     outcome = outcome_of(detector, progress) | {"resumed_at": resume["progress"]["steps"] if resume else None}
     if final:
         if outcome["auroc"] is None:
             raise HaluError(f"the final fit of {sweep.title} {outcome['state']}")
-        sweep.conclude(detector, detector.adopt(progress), team.size, save=team.rank == 0)
-    if team.rank == 0:
+        sweep.conclude(detector, detector.adopt(progress), strategy.size, save=strategy.rank == 0)
+    if strategy.rank == 0:
         (folder / "outcome.json").write(encode_record(outcome))

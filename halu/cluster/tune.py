@@ -11,9 +11,9 @@ from typing import Any
 
 from halu.cluster.resources import Cluster, Pool
 from halu.cluster.runtime import connect, worker_errors
-from halu.cluster.sweep import Sweep
 from halu.cluster.train import TrainingPlan, outcome_of, plan_training, train_on_ray
 from halu.detectors.registry import is_built_in
+from halu.pipeline.sweep import Sweep
 from halu.progress import bar, say
 
 RETRIES = 3
@@ -139,11 +139,11 @@ def _outcomes(sweep: Sweep, settings: dict[str, Any], plan: TrainingPlan | None)
     elif plan.zero == 3:
         yield train_on_ray(sweep, settings, plan, final=False)
     else:
-        from halu.detectors.training import Bench
+        from halu.detectors.through_model import TrainingContext
 
-        if "bench" not in _held:
-            _held["bench"] = Bench.load(sweep.setup, sweep.depth, plan.cache_gb)
+        if "training" not in _held:
+            _held["training"] = TrainingContext.load(sweep.setup, sweep.depth, plan.cache_gb)
         detector = sweep.make(settings)
-        detector.bench = _held["bench"]
-        for progress in detector.train(sweep.study.rows("train"), sweep.study.rows("validation")):
+        detector.training = _held["training"]
+        for progress in detector.train(sweep.splits.rows("train"), sweep.splits.rows("validation")):
             yield outcome_of(detector, progress)

@@ -12,16 +12,16 @@ import torch.distributed
 from torch import Tensor, nn
 
 from halu.cluster.train import TrainingPlan
-from halu.detectors.base import Setup
-from halu.detectors.training import Bench, Team
-from halu.models.engine import Engine
+from halu.detectors.base import DetectorContext
+from halu.detectors.through_model import DistributedStrategy, TrainingContext
+from halu.inference.engine import Engine
 from halu.models.model import load_model
 
 # DeepSpeed clips gradients at 1.0 unless told not to.
 COMMON = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0, "steps_per_print": 1 << 30}
 
 
-class ZeroTeam(Team):
+class ZeroStrategy(DistributedStrategy):
     def __init__(self) -> None:
         self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
 
@@ -47,13 +47,13 @@ class ZeroTeam(Team):
         self.optimizer.load_state_dict(state["parts"][self.rank])
 
 
-def load_bench(setup: Setup, depth: int, plan: TrainingPlan) -> Bench:
+def load_training_context(setup: DetectorContext, depth: int, plan: TrainingPlan) -> TrainingContext:
     """Call it on every rank of an initialised process group."""
     deepspeed = _deepspeed()
     deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
     if plan.zero == 2:
         model = load_model(setup.model, depth, f"cuda:{torch.cuda.current_device()}" if plan.pool.gpus else "cpu")
-        return Bench.on(Engine(model, setup.prompting), plan.cache_gb, ZeroTeam())
+        return TrainingContext.on(Engine(model, setup.prompting), plan.cache_gb, ZeroStrategy())
     from transformers.integrations import HfDeepSpeedConfig
 
     # Prefill, scoring and training call the layers in different orders, so nothing is fetched ahead or kept.
@@ -78,7 +78,7 @@ def load_bench(setup: Setup, depth: int, plan: TrainingPlan) -> Bench:
     del sharded
     model.module.eval()
     model.device, model.sharded_by = engine.device, engine
-    return Bench.on(Engine(model, setup.prompting), plan.cache_gb, ZeroTeam())
+    return TrainingContext.on(Engine(model, setup.prompting), plan.cache_gb, ZeroStrategy())
 
 
 def _deepspeed() -> Any:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from halu.datasets.columns import text_group
-from halu.datasets.rows import Row
+from halu.datasets.cells import Row
+from halu.datasets.table_examples import text_group
 from halu.datasets.tables import Table, record_table
 from halu.errors import HaluError
 from halu.store.files import Location

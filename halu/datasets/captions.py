@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 
+from halu.datasets.cells import Row, UniqueIds
 from halu.datasets.coco import instances_files, read_coco
 from halu.datasets.example import Example
-from halu.datasets.rows import Row, UniqueIds
 from halu.datasets.tables import read_rows, read_table
 from halu.errors import HaluError
 from halu.store.files import Location

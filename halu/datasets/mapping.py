@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 
 from halu.datasets import synonyms
-from halu.datasets.rows import Row
+from halu.datasets.cells import Row
 from halu.datasets.tables import Table, column_name
 from halu.errors import HaluError
 from halu.progress import say

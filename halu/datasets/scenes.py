@@ -88,10 +88,10 @@ def _murky(setting: Setting, chance: random.Random) -> tuple[Image.Image, list[s
         _stamp(scene, prop, size, chance.randint(0, SIDE - size), horizon - size)
     names = chance.sample(sorted(setting.objects), chance.randint(2, 3))
     # Each object has a lane to itself, in front of the props, so none is hidden.
-    lane = SIDE // len(names)
+    data_shard = SIDE // len(names)
     for place, name in enumerate(names):
-        size = round(lane * chance.uniform(0.65, 1))
-        left = place * lane + chance.randint(0, lane - size)
+        size = round(data_shard * chance.uniform(0.65, 1))
+        left = place * data_shard + chance.randint(0, data_shard - size)
         _stamp(scene, setting.objects[name], size, left, chance.randint(horizon - size // 2, SIDE - size))
     return scene.filter(ImageFilter.GaussianBlur(chance.uniform(5, 9))), names
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from halu.datasets import benchmarks, coco
-from halu.datasets.columns import table_examples
 from halu.datasets.example import Example
 from halu.datasets.images import PICTURE_SUFFIXES
 from halu.datasets.mapping import OPTIONAL, REQUIRED, checked_settings
+from halu.datasets.table_examples import table_examples
 from halu.datasets.tables import Table, json_document, json_table, read_table
 from halu.datasets.text import JSON_SUFFIXES, suffix
 from halu.errors import HaluError

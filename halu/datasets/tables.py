@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from halu.datasets import text
-from halu.datasets.rows import MAX_CELL_CHARACTERS, Row
+from halu.datasets.cells import MAX_CELL_CHARACTERS, Row
 from halu.errors import HaluError
 from halu.store.files import Location
 

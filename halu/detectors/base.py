@@ -9,7 +9,7 @@ import numpy as np
 from halu.errors import HaluError
 from halu.labels.vocabulary import Vocabulary
 from halu.models.config import ModelConfig, Prompting
-from halu.models.shape import Shape
+from halu.models.info import ModelInfo
 from halu.store.rows import Rows
 
 When = Literal["before", "after"]
@@ -19,12 +19,12 @@ Space = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Setup:
+class DetectorContext:
     """What a detector is for. It is saved with the detector."""
 
     model: ModelConfig
     prompting: Prompting
-    shape: Shape
+    model_info: ModelInfo
     layers: tuple[int, ...]
     """The layers whose states are collected."""
     when: When = "after"
@@ -46,7 +46,7 @@ class Collapsed(HaluError):
 class Detector(ABC):
     """A dataclass whose own fields are its settings. All that it learns goes in `weights`."""
 
-    setup: Setup
+    setup: DetectorContext
     weights: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     name: ClassVar[str]
@@ -57,17 +57,17 @@ class Detector(ABC):
     """The release in which a built-in detector's fit last changed. Stored sweeps from before it are redone."""
 
     @classmethod
-    def refusal(cls, setup: Setup) -> str | None:
+    def unsupported_reason(cls, setup: DetectorContext) -> str | None:
         """Why it cannot work on this model or task, if so."""
         return None
 
     @classmethod
-    def grid(cls, setup: Setup) -> list[Settings]:
+    def grid(cls, setup: DetectorContext) -> list[Settings]:
         """The settings that are always tried."""
         return [{}]
 
     @classmethod
-    def narrow(cls, setup: Setup, space: Space) -> Space:
+    def narrow(cls, setup: DetectorContext, space: Space) -> Space:
         """The search space, without the choices that this model or task rules out."""
         return space
 

@@ -5,11 +5,11 @@ from typing import ClassVar
 import numpy as np
 
 from halu.detectors.base import CrossValidated, Detector, When, part, under
+from halu.detectors.baselines.signals import Entropy, LeastProbability, Perplexity
+from halu.detectors.estimators.ridge import fit_ridge, predict_ridge
+from halu.detectors.estimators.stack import fit_stack, predict_stack
 from halu.detectors.objects import Objects
-from halu.detectors.ridge import fit_ridge, predict_ridge
-from halu.detectors.signals import Entropy, LeastProbability, Perplexity
-from halu.detectors.stack import fit_stack, predict_stack
-from halu.models.columns import has_tap
+from halu.features.columns import has_tap
 from halu.store.rows import Rows
 
 PENALTY = 10.0
@@ -57,10 +57,10 @@ class Fusion(CrossValidated):
         setup = self.setup
         layers = setup.layers[:: -max(1, len(setup.layers) // MOST_LAYERS)][:MOST_LAYERS]
         taps = ["image_mean", "query", *(["output_last", "output_mean"] if setup.when == "after" else [])]
-        views = {tap: [f"{tap}_{layer}" for layer in layers] for tap in taps if has_tap(setup.shape, tap)}
-        return views | ({"vision": ["vision"]} if setup.shape.sees_images else {})
+        views = {tap: [f"{tap}_{layer}" for layer in layers] for tap in taps if has_tap(setup.model_info, tap)}
+        return views | ({"vision": ["vision"]} if setup.model_info.sees_images else {})
 
     def _members(self) -> dict[str, Detector]:
         kinds: list[type[Detector]] = [Perplexity, LeastProbability, Entropy] if self.setup.when == "after" else []
-        kinds += [] if Objects.refusal(self.setup) else [Objects]
+        kinds += [] if Objects.unsupported_reason(self.setup) else [Objects]
         return {kind.name: kind(self.setup, part(kind.name, self.weights)) for kind in kinds}

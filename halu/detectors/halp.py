@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from halu.detectors.base import Collapsed, Detector, Settings, Setup, Space, moments, part, under
+from halu.detectors.base import Collapsed, Detector, DetectorContext, Settings, Space, moments, part, under
 from halu.errors import HaluError
 from halu.evaluation.metrics import auroc
-from halu.models.columns import GROUPS, IMAGE_TAPS, has_tap
+from halu.features.columns import GROUPS, IMAGE_TAPS, has_tap
 from halu.store.rows import Rows
 
 WIDTHS = (1024, 512, 256)
@@ -41,18 +41,18 @@ class Halp(Detector):
         if self.tap not in TAPS or self.target not in ("binary", "chair_i"):
             raise HaluError(f"halp's tap is one of {', '.join(TAPS)}, and its target is binary or chair_i")
         layered = self.tap not in (*GROUPS["vision"], "concat")
-        self.layer = (self.setup.shape.n_layers if self.layer is None else self.layer) if layered else None
+        self.layer = (self.setup.model_info.n_layers if self.layer is None else self.layer) if layered else None
 
     @classmethod
-    def grid(cls, setup: Setup) -> list[Settings]:
-        taps = [tap for tap in (*PAPER_TAPS, "concat") if has_tap(setup.shape, tap)]
+    def grid(cls, setup: DetectorContext) -> list[Settings]:
+        taps = [tap for tap in (*PAPER_TAPS, "concat") if has_tap(setup.model_info, tap)]
         points = itertools.product(_targets(setup), taps, setup.layers)
         return [{"tap": tap, "layer": layer, "target": target} for target, tap, layer in points]
 
     @classmethod
-    def narrow(cls, setup: Setup, space: Space) -> Space:
+    def narrow(cls, setup: DetectorContext, space: Space) -> Space:
         suits = {
-            "tap": lambda tap: has_tap(setup.shape, tap),
+            "tap": lambda tap: has_tap(setup.model_info, tap),
             "target": lambda t: t != "chair_i" or setup.has_chair,
         }
         return {key: list(filter(suits[key], choices)) if key in suits else choices for key, choices in space.items()}
@@ -60,9 +60,9 @@ class Halp(Detector):
     def needs(self) -> list[str]:
         if self.tap != "concat":
             return [self.tap if self.layer is None else f"{self.tap}_{self.layer}"]
-        shape = self.setup.shape
-        layered = [f"{tap}_{k}" for tap in ("image", "query") if has_tap(shape, tap) for k in self.setup.layers]
-        return ["vision"] * shape.sees_images + layered
+        model_info = self.setup.model_info
+        layered = [f"{tap}_{k}" for tap in ("image", "query") if has_tap(model_info, tap) for k in self.setup.layers]
+        return ["vision"] * model_info.sees_images + layered
 
     def fit(self, train: Rows, validation: Rows) -> np.ndarray:
         import torch
@@ -131,5 +131,5 @@ class Halp(Detector):
         return np.asarray(rows["hallucinated" if self.target == "binary" else "chair_i"], dtype=np.float32)
 
 
-def _targets(setup: Setup) -> list[str]:
+def _targets(setup: DetectorContext) -> list[str]:
     return ["binary", "chair_i"] if setup.has_chair else ["binary"]

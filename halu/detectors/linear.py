@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halu.detectors.base import CrossValidated, Detector, Settings, Setup
-from halu.detectors.ridge import fit_ridge, predict_ridge
+from halu.detectors.base import CrossValidated, Detector, DetectorContext, Settings
+from halu.detectors.estimators.ridge import fit_ridge, predict_ridge
 from halu.store.rows import Rows
 
 
@@ -17,10 +17,10 @@ class OnOutputState(Detector):
     layer: int | None = None
 
     def __post_init__(self) -> None:
-        self.layer = self.setup.shape.middle if self.layer is None else self.layer
+        self.layer = self.setup.model_info.middle if self.layer is None else self.layer
 
     @classmethod
-    def grid(cls, setup: Setup) -> list[Settings]:
+    def grid(cls, setup: DetectorContext) -> list[Settings]:
         return [{"tap": tap, "layer": layer} for tap in ("output_last", "output_mean") for layer in setup.layers]
 
     def needs(self) -> list[str]:

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit
 
-from halu.detectors.base import CrossValidated, Setup, part, under
+from halu.detectors.base import CrossValidated, DetectorContext, part, under
+from halu.detectors.estimators.ridge import fit_ridge, predict_ridge
+from halu.detectors.estimators.stack import fit_stack, predict_stack
 from halu.detectors.mentions import mention_tokens
-from halu.detectors.ridge import fit_ridge, predict_ridge
-from halu.detectors.stack import fit_stack, predict_stack
+from halu.features.columns import has_tap
 from halu.labels.vocabulary import Mention
-from halu.models.columns import has_tap
 from halu.store.rows import Rows
 
 # A category's own rate of being invented counts for as much as the overall rate once it has this many cases.
@@ -44,7 +44,7 @@ class Objects(CrossValidated):
     sides = ("before", "after")
 
     @classmethod
-    def refusal(cls, setup: Setup) -> str | None:
+    def unsupported_reason(cls, setup: DetectorContext) -> str | None:
         return None if setup.has_chair else "it learns from captions that are labelled by CHAIR"
 
     def needs(self) -> list[str]:
@@ -181,15 +181,15 @@ class Objects(CrossValidated):
 
     @property
     def _has_lens(self) -> bool:
-        return has_tap(self.setup.shape, "grounding")
+        return has_tap(self.setup.model_info, "grounding")
 
     @property
     def _last(self) -> int:
-        return self.setup.shape.n_layers
+        return self.setup.model_info.n_layers
 
     @property
     def _tokens(self) -> str:
-        return f"output_tokens_{self.setup.shape.upper}"
+        return f"output_tokens_{self.setup.model_info.upper}"
 
     @property
     def _image(self) -> list[str]:

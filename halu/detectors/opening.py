@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from halu.detectors.base import Detector, Setup, part
+from halu.detectors.base import Detector, DetectorContext, part
 from halu.detectors.fusion import Fusion
 from halu.detectors.objects import Objects
 from halu.errors import HaluError
-from halu.models.columns import parse
+from halu.features.columns import parse
 from halu.store.rows import Rows, Source
 
 PER_TOKEN = ("token_ends", "logprobs", "entropy", "grounding", "output_tokens")
@@ -30,7 +30,7 @@ class Opening(Fusion):
             raise HaluError("opening's tokens is a whole number, at least 1")
 
     @classmethod
-    def refusal(cls, setup: Setup) -> str | None:
+    def unsupported_reason(cls, setup: DetectorContext) -> str | None:
         return None if setup.prompting.task == "caption" else "it is for captions"
 
     @property
@@ -47,14 +47,14 @@ class Opening(Fusion):
         return super().score(self._cut(rows))
 
     def _cut(self, rows: Rows) -> Rows:
-        return replace(rows, source=_FirstTokens(rows.source, self.tokens, self.setup.shape.hidden))
+        return replace(rows, source=_FirstTokens(rows.source, self.tokens, self.setup.model_info.hidden))
 
     def _views(self) -> dict[str, list[str]]:
         # Only one layer's states are stored for every token.
-        return super()._views() | {tap: [f"{tap}_{self.setup.shape.upper}"] for tap in POOLED}
+        return super()._views() | {tap: [f"{tap}_{self.setup.model_info.upper}"] for tap in POOLED}
 
     def _members(self) -> dict[str, Detector]:
-        sides = () if Objects.refusal(self.setup) else Objects.sides
+        sides = () if Objects.unsupported_reason(self.setup) else Objects.sides
         return {when: _Hazard(replace(self.setup, when=when), part(when, self.weights)) for when in sides}
 
 

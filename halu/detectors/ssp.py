@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from halu.detectors.base import Settings, Setup, moments
-from halu.detectors.prefixes import REQUEST_COLUMNS, requests_of, run_prefixes
-from halu.detectors.training import Bench, ThroughModel
+from halu.detectors.base import DetectorContext, Settings, moments
+from halu.detectors.through_model import ThroughModel, TrainingContext
 from halu.errors import HaluError
-from halu.models.passes import EVALUATION_PROMPT, STATIC_NOISE
-from halu.models.prefill import embed, extend, last_states
+from halu.inference.passes import EVALUATION_PROMPT, STATIC_NOISE
+from halu.inference.prefill import embed, extend, last_states
 from halu.store.rows import Rows
+from halu.training.prefix_cache import REQUEST_COLUMNS, requests_of, run_prefixes
 
 CHOICES = {
     "noise": ("written", "static"),
@@ -93,14 +93,14 @@ class Ssp(ThroughModel):
         for setting, choices in CHOICES.items():
             if getattr(self, setting) not in choices:
                 raise HaluError(f"ssp's {setting} is one of {', '.join(choices)}")
-        self.layer = self.setup.shape.middle if self.layer is None else self.layer
+        self.layer = self.setup.model_info.middle if self.layer is None else self.layer
         self.tau_t, self.tau_h = sorted((self.tau_t, self.tau_h))
-        if self.setup.shape.model_type == "paligemma":
+        if self.setup.model_info.model_type == "paligemma":
             # It follows no instruction, so it cannot write its own noise prompt.
             self.noise = "static"
 
     @classmethod
-    def grid(cls, setup: Setup) -> list[Settings]:
+    def grid(cls, setup: DetectorContext) -> list[Settings]:
         return [{}, PAPER]
 
     @property
@@ -111,33 +111,37 @@ class Ssp(ThroughModel):
     def needs(self) -> list[str]:
         return REQUEST_COLUMNS + ["noise"] * (self.noise == "written")
 
-    def build(self, bench: Bench) -> Learner:
-        embedding = bench.engine.model.embeddings.embedding_dim
-        return Learner(embedding, self.setup.shape.hidden, self.width, self.encoder)
+    def build(self, training: TrainingContext) -> Learner:
+        embedding = training.engine.model.embeddings.embedding_dim
+        return Learner(embedding, self.setup.model_info.hidden, self.width, self.encoder)
 
     def optimizer_for(self, learner: nn.Module) -> torch.optim.Optimizer:
         kind = torch.optim.SGD if self.optimizer == "sgd" else torch.optim.AdamW
         return kind(learner.parameters(), lr=self.learning_rate)
 
-    def begin_epoch(self, bench: Bench, learner: Learner, train: Rows, epoch: int) -> tuple[Rows, np.ndarray]:
+    def begin_epoch(
+        self, training: TrainingContext, learner: Learner, train: Rows, epoch: int
+    ) -> tuple[Rows, np.ndarray]:
         if epoch == 0 and self.standardise:
-            clean_ND = bench.map(train, lambda rows: self._constants(bench, rows)[1], self.batch_size)
+            clean_ND = training.map(train, lambda rows: self._constants(training, rows)[1], self.batch_size)
             for buffer, values in zip((learner.mean_D, learner.spread_D), moments(clean_ND.numpy()), strict=True):
                 buffer.copy_(torch.from_numpy(values))
-            model = bench.engine.model
-            learner.embedding_scale.copy_(embed(model, [self._evaluation_ids(bench)])[0].float().square().mean().sqrt())
+            model = training.engine.model
+            learner.embedding_scale.copy_(
+                embed(model, [self._evaluation_ids(training)])[0].float().square().mean().sqrt()
+            )
         return train, train.labels
 
-    def losses(self, bench: Bench, learner: Learner, rows: Rows, labels_B: Tensor, real: int) -> Tensor:
-        return self.margin_losses(self._similarity(bench, learner, rows), labels_B)
+    def losses(self, training: TrainingContext, learner: Learner, rows: Rows, labels_B: Tensor, real: int) -> Tensor:
+        return self.margin_losses(self._similarity(training, learner, rows), labels_B)
 
     def margin_losses(self, similarity_B: Tensor, labels_B: Tensor) -> Tensor:
         should_stay_B = labels_B.bool() ^ self.reversed
         return torch.where(should_stay_B, self.tau_h - similarity_B, similarity_B - self.tau_t).relu()
 
-    def risks(self, bench: Bench, learner: Learner, rows: Rows) -> Tensor:
+    def risks(self, training: TrainingContext, learner: Learner, rows: Rows) -> Tensor:
         # The paper's score, 1 - cos, is high for truthful answers. This is the one flip.
-        return self._similarity(bench, learner, rows) * (-1 if self.reversed else 1)
+        return self._similarity(training, learner, rows) * (-1 if self.reversed else 1)
 
     def compare(self, clean_BK: Tensor, moved_BK: Tensor) -> Tensor:
         """The cosine, or exp(-distance), so that the same margins apply."""
@@ -151,12 +155,12 @@ class Ssp(ThroughModel):
         order = 1 if self.distance == "manhattan" else 2
         return torch.exp(-(clean_BK - moved_BK).norm(order, dim=1) / clean_BK.shape[1] ** (1 / order))
 
-    def _similarity(self, bench: Bench, learner: Learner, rows: Rows) -> Tensor:
-        model = bench.engine.model
-        prefixes, clean_BD, pooled_BD = self._constants(bench, rows)
+    def _similarity(self, training: TrainingContext, learner: Learner, rows: Rows) -> Tensor:
+        model = training.engine.model
+        prefixes, clean_BD, pooled_BD = self._constants(training, rows)
         written = rows["noise"] if self.noise == "written" else [STATIC_NOISE] * len(rows)
         noises = [model.tokenize(text, after=".") for text in written]
-        *noises_QD, evaluation_QD = embed(model, [*noises, self._evaluation_ids(bench)])
+        *noises_QD, evaluation_QD = embed(model, [*noises, self._evaluation_ids(training)])
         shift_BD = learner.perturbation(pooled_BD * (self.generator == "sample"))
         shift_BD = shift_BD * (self.mu * (self.generator != "none"))
         if not self.mu or self.generator == "none":
@@ -169,11 +173,11 @@ class Ssp(ThroughModel):
         # `idle` is zero. It gives M a gradient all the same, which DeepSpeed expects of every parameter.
         return self.compare(learner.encode(clean_BD), learner.encode(moved_BD)) + idle
 
-    def _constants(self, bench: Bench, rows: Rows) -> tuple[list[Any], Tensor, Tensor]:
+    def _constants(self, training: TrainingContext, rows: Rows) -> tuple[list[Any], Tensor, Tensor]:
         """What no step changes: the prefixes, the clean states, and h, the mean embedding of Q, A and T."""
-        engine, model = bench.engine, bench.engine.model
-        prefixes = bench.kept("prefix", rows, lambda rows: run_prefixes(engine, rows))
-        evaluation = self._evaluation_ids(bench)
+        engine, model = training.engine, training.engine.model
+        prefixes = training.kept("prefix", rows, lambda rows: run_prefixes(engine, rows))
+        evaluation = self._evaluation_ids(training)
 
         def clean_states(rows: Rows) -> Any:
             # At every loaded layer, for the trials to come.
@@ -193,10 +197,10 @@ class Ssp(ThroughModel):
             ]
             return [embeds.mean(0, dtype=torch.float32) for embeds in embed(model, ids)]
 
-        clean = [states_KD[self.depth - 1].to(model.device) for states_KD in bench.kept("clean", rows, clean_states)]
-        pooled_BD = torch.stack([h.to(model.device) for h in bench.kept("pooled", rows, pooled)])
+        clean = [states_KD[self.depth - 1].to(model.device) for states_KD in training.kept("clean", rows, clean_states)]
+        pooled_BD = torch.stack([h.to(model.device) for h in training.kept("pooled", rows, pooled)])
         return prefixes, torch.stack(clean).float(), pooled_BD
 
     @staticmethod
-    def _evaluation_ids(bench: Bench) -> list[int]:
-        return bench.engine.model.tokenize(EVALUATION_PROMPT, after=".")
+    def _evaluation_ids(training: TrainingContext) -> list[int]:
+        return training.engine.model.tokenize(EVALUATION_PROMPT, after=".")

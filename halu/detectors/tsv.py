@@ -13,14 +13,14 @@ from scipy.special import expit
 from torch import Tensor, nn
 from torch.nn import functional
 
-from halu.detectors.base import Settings, Setup, Space
-from halu.detectors.prefixes import REQUEST_COLUMNS, requests_of
-from halu.detectors.training import Bench, ThroughModel
+from halu.detectors.base import DetectorContext, Settings, Space
+from halu.detectors.through_model import ThroughModel, TrainingContext
 from halu.errors import HaluError
-from halu.models.blank import empty_prefix, or_line_break
-from halu.models.prefill import Prefix, embed, extend, prefill
-from halu.models.steering import finish_from
+from halu.inference.blank import empty_prefix, or_line_break
+from halu.inference.prefill import Prefix, embed, extend, prefill
+from halu.inference.steering import finish_from
 from halu.store.rows import Rows
+from halu.training.prefix_cache import REQUEST_COLUMNS, requests_of
 
 
 def sinkhorn(logits_N: np.ndarray, share: float, epsilon: float) -> np.ndarray:
@@ -86,59 +86,61 @@ class Tsv(ThroughModel):
             raise HaluError("tsv's decay lies between 0 and 1, epsilon above 0, and joining is not negative")
 
     @classmethod
-    def grid(cls, setup: Setup) -> list[Settings]:
+    def grid(cls, setup: DetectorContext) -> list[Settings]:
         return [{}, {"exemplars": None}]
 
     @classmethod
-    def narrow(cls, setup: Setup, space: Space) -> Space:
+    def narrow(cls, setup: DetectorContext, space: Space) -> Space:
         if not isinstance(layers := space.get("layer"), list):
             return space
-        return space | {"layer": [layer for layer in layers if layer != setup.shape.n_layers]}
+        return space | {"layer": [layer for layer in layers if layer != setup.model_info.n_layers]}
 
     @property
     def depth(self) -> int:
-        return self.setup.shape.n_layers
+        return self.setup.model_info.n_layers
 
     def needs(self) -> list[str]:
         return list(REQUEST_COLUMNS)
 
-    def build(self, bench: Bench) -> Steering:
-        return Steering(self.setup.shape.hidden, self.joining)
+    def build(self, training: TrainingContext) -> Steering:
+        return Steering(self.setup.model_info.hidden, self.joining)
 
     def optimizer_for(self, learner: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.AdamW(learner.parameters(), lr=self.learning_rate)
 
-    def begin_epoch(self, bench: Bench, learner: Steering, train: Rows, epoch: int) -> tuple[Rows, np.ndarray]:
+    def begin_epoch(
+        self, training: TrainingContext, learner: Steering, train: Rows, epoch: int
+    ) -> tuple[Rows, np.ndarray]:
         # Rows are labelled in their order, and past the count only until both classes have been seen.
         count = max(self.exemplars or len(train), int(np.argmax(train.labels != train.labels[0])) + 1)
         known, pool = replace(train, ids=train.ids[:count]), replace(train, ids=train.ids[count:]).blind()
         if epoch == 0:
-            units_ND = bench.map(known, lambda rows: self._units(bench, learner, rows), self.batch_size)
+            units_ND = training.map(known, lambda rows: self._units(training, learner, rows), self.batch_size)
             learner.follow(units_ND, torch.tensor(known.labels), decay=0)
         if epoch == (self.epochs + 1) // 2 and len(pool) and self.joining:
-            self._label_pool(bench, learner, pool, known.labels.mean())
+            self._label_pool(training, learner, pool, known.labels.mean())
         joined = [row for row in learner.joined_J.tolist() if row >= 0]
         guesses_J = learner.guesses_J[: len(joined)].cpu().numpy()
         return known + pool.take(joined), np.concatenate([known.labels, guesses_J])
 
-    def losses(self, bench: Bench, learner: Steering, rows: Rows, labels_B: Tensor, real: int) -> Tensor:
-        units_BD, labels_B = self._units(bench, learner, rows), labels_B.float()
+    def losses(self, training: TrainingContext, learner: Steering, rows: Rows, labels_B: Tensor, real: int) -> Tensor:
+        units_BD, labels_B = self._units(training, learner, rows), labels_B.float()
         logits_B = self._logits(learner, units_BD)
         # Every worker follows the whole batch, so all hold the same prototypes.
-        parts = bench.team.gather((units_BD[:real].detach().cpu(), labels_B[:real].cpu()))
+        parts = training.strategy.gather((units_BD[:real].detach().cpu(), labels_B[:real].cpu()))
         units, labels = zip(*parts, strict=True)
         learner.follow(torch.cat(units), torch.cat(labels), self.decay)
         return functional.binary_cross_entropy_with_logits(logits_B, labels_B, reduction="none")
 
-    def risks(self, bench: Bench, learner: Steering, rows: Rows) -> Tensor:
-        return self._logits(learner, self._units(bench, learner, rows))
+    def risks(self, training: TrainingContext, learner: Steering, rows: Rows) -> Tensor:
+        return self._logits(learner, self._units(training, learner, rows))
 
     def _logits(self, learner: Steering, units_BD: Tensor) -> Tensor:
         """The log odds of the hallucinated class. The paper's score is the other class's probability."""
         return self.kappa * units_BD @ (learner.prototypes_2D[1] - learner.prototypes_2D[0])
 
-    def _label_pool(self, bench: Bench, learner: Steering, pool: Rows, share: float) -> None:
-        logits_N = bench.map(pool, lambda rows: self.risks(bench, learner, rows), self.batch_size).numpy()
+    def _label_pool(self, training: TrainingContext, learner: Steering, pool: Rows, share: float) -> None:
+        logits_N = training.map(pool, lambda rows: self.risks(training, learner, rows), self.batch_size).numpy()
         if not np.isfinite(logits_N).all():
             return
         # The most confident of each class, in the exemplars' proportion.
@@ -148,26 +150,26 @@ class Tsv(ThroughModel):
         learner.joined_J[:count] = torch.tensor(chosen)
         learner.guesses_J[:count] = torch.tensor(sinkhorn(logits_N, share, self.epsilon)[chosen])
 
-    def _units(self, bench: Bench, learner: Steering, rows: Rows) -> Tensor:
+    def _units(self, training: TrainingContext, learner: Steering, rows: Rows) -> Tensor:
         """The steered final state of each row's last token, at unit length."""
-        model, (prefixes, states) = bench.engine.model, self._constants(bench, rows)
+        model, (prefixes, states) = training.engine.model, self._constants(training, rows)
         shift_D = self.strength * learner.vector_D
         steered = [(states_QD.to(model.device) + shift_D).to(model.dtype) for states_QD in states]
         return functional.normalize(finish_from(model, prefixes, steered, self.layer or 0).float())
 
-    def _constants(self, bench: Bench, rows: Rows) -> tuple[list[Prefix], list[Tensor]]:
+    def _constants(self, training: TrainingContext, rows: Rows) -> tuple[list[Prefix], list[Tensor]]:
         """What comes before the steered tokens, and those tokens' states at the steered layer.
 
         All tokens of a text are steered. After an image only the output's are, so that its cache can be kept.
         """
-        engine, model, layer = bench.engine, bench.engine.model, self.layer or 0
+        engine, model, layer = training.engine, training.engine.model, self.layer or 0
 
         def prompts(rows: Rows) -> list[Prefix]:
             encoded = [engine.encode(request) for request in requests_of(rows)]
             return [replace(prefix, logits_V=None) for prefix in prefill(model, encoded)]
 
         sees = model.family.sees_images
-        prefixes = bench.kept("prompt", rows, prompts) if sees else [empty_prefix(model)] * len(rows)
+        prefixes = training.kept("prompt", rows, prompts) if sees else [empty_prefix(model)] * len(rows)
 
         @torch.no_grad()
         def below(rows: Rows) -> list[Tensor]:
@@ -180,4 +182,4 @@ class Tsv(ThroughModel):
             states_BQD = extend(model, prefixes, embed(model, ids), [layer], depth).states_BQD[layer]
             return [states_QD[: len(own)] for states_QD, own in zip(states_BQD, ids, strict=True)]
 
-        return prefixes, bench.kept(f"below_{layer}", rows, below)
+        return prefixes, training.kept(f"below_{layer}", rows, below)

@@ -195,7 +195,7 @@ class LocalJudge:
 
     def ask(self, prompts: Sequence[str]) -> list[str]:
         """Yes or No for each prompt, in order; "" for one past the model's context."""
-        from halu.models.prefill import prefill_all
+        from halu.inference.prefill import prefill_all
 
         replies, encoded = [""] * len(prompts), []
         for index, text in enumerate(prompts):

@@ -124,7 +124,7 @@ def _csv(lines: Iterable[Iterable[Any]]) -> str:
 def _parquet(rows: Table) -> bytes:
     import pyarrow as pa
 
-    from halu.store.tables import to_parquet
+    from halu.store.parquet import to_parquet
 
     return to_parquet(pa.Table.from_pylist(rows))
 

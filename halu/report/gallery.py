@@ -27,7 +27,7 @@ COLUMNS = {
 
 
 @dataclass
-class Shelf:
+class Section:
     title: str
     note: str
     cards: list[Row]
@@ -35,7 +35,7 @@ class Shelf:
 
 @dataclass
 class Gallery:
-    shelves: list[Shelf]
+    shelves: list[Section]
     detector: Row | None = None
     threshold: float | None = None
 
@@ -74,12 +74,12 @@ def _hits_and_misses(findings: Findings, finalist: Finalist) -> Gallery:
         kind = test.filter(pc.field("label") == label)
         own = kind.filter((pc.field("risk") > threshold) == flagged)
         cards = own.sort_by([("risk", "descending" if flagged else "ascending")])[:PER_SHELF].to_pylist()
-        shelves.append(Shelf(title, f"{len(own):,} of {len(kind):,} {note}", cards))
+        shelves.append(Section(title, f"{len(own):,} of {len(kind):,} {note}", cards))
     return Gallery(shelves, detector, threshold)
 
 
 def _first_examples(findings: Findings) -> Gallery:
-    shelves = {True: Shelf("Hallucinated", "", []), False: Shelf("Faithful", "", [])}
+    shelves = {True: Section("Hallucinated", "", []), False: Section("Faithful", "", [])}
     for table in findings.artifact("labels").scan(["hallucinated"]):
         for label, shelf in shelves.items():
             own = table.filter(pc.field("hallucinated") == label)

@@ -33,10 +33,10 @@ def _explained(auroc_T: np.ndarray, level_T: np.ndarray) -> float:
     if levels == count or np.ptp(auroc_T) == 0:
         return 0.0
     fitted_T = (np.bincount(level_T, auroc_T) / np.bincount(level_T))[level_T]
-    within = np.sum((auroc_T - fitted_T) ** 2) / (count - levels)
+    batch_by_tokens = np.sum((auroc_T - fitted_T) ** 2) / (count - levels)
     between = np.sum((fitted_T - auroc_T.mean()) ** 2) / (levels - 1)
-    clear = between > within * fdtri(levels - 1, count - levels, 0.95)
-    return float(1 - within / auroc_T.var(ddof=1)) if clear else 0.0
+    clear = between > batch_by_tokens * fdtri(levels - 1, count - levels, 0.95)
+    return float(1 - batch_by_tokens / auroc_T.var(ddof=1)) if clear else 0.0
 
 
 def _levels(values: list[Any]) -> np.ndarray:

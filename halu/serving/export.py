@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from halu.detectors.saved import CARD, WEIGHTS
+from halu.detectors.calibrated import CARD, WEIGHTS
 from halu.errors import HaluError
 from halu.evaluation.promises import Promise
 from halu.evaluation.selection import Finalist, recommend

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from halu.models.engine import Engine, Request, Row, checked_row
+from halu.features.taps import before_taps
+from halu.inference.engine import Engine, Request, Row, checked_row
+from halu.inference.prefill import Prefix
 from halu.models.model import Prompt
-from halu.models.prefill import Prefix
-from halu.models.taps import before_taps
 
 Judge = Callable[[Sequence[Row]], list[Row]]
 
@@ -52,7 +52,7 @@ def gate_openings(
                 for at, ((_, row), verdict) in enumerate(zip(drafts, verdicts, strict=True))
                 if "error" not in verdict and row["truncated"] and finishes(verdict)
             ]
-            outputs = engine.go_on([drafts[at][0] for at in going], [drafts[at][1]["token_ids"] for at in going])
+            outputs = engine.resume([drafts[at][0] for at in going], [drafts[at][1]["token_ids"] for at in going])
             for at, ids in zip(going, outputs, strict=True):
                 verdicts[at]["output"] = engine.model.detokenize(ids)[0]
             yield from verdicts

@@ -9,16 +9,16 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from halu.detectors.base import Detector
-from halu.detectors.consistency import nli_of
+from halu.detectors.baselines.consistency import nli_of
+from halu.detectors.calibrated import CalibratedDetector
 from halu.detectors.fusion import Fusion
 from halu.detectors.objects import Objects
-from halu.detectors.saved import Saved
 from halu.errors import BadExample, HaluError
+from halu.features.columns import depth_of, group_of, passes_for
+from halu.inference.engine import Engine, Request, Row
+from halu.inference.passes import run_passes
 from halu.labels.stance import non_answer
-from halu.models.columns import depth_of, group_of, passes_for
-from halu.models.engine import Engine, Request, Row
 from halu.models.model import Model, load_model
-from halu.models.passes import run_passes
 from halu.progress import bar
 from halu.serving import identity
 from halu.serving.gates import gate_openings, gate_prompts
@@ -40,13 +40,15 @@ class Guard:
     is never flagged. A bad input has the status `error`, no risk, and its reason in `error`.
     """
 
-    def __init__(self, saved: Saved, model: Any = None, processor: Any = None, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, saved: CalibratedDetector, model: Any = None, processor: Any = None, trust_remote_code: bool = False
+    ) -> None:
         self.saved, self.detector, self.setup = saved, saved.detector, saved.detector.setup
         self.needs = self.detector.needs()
         self.groups = sorted({group for group in map(group_of, self.needs) if group})
         self.passes = passes_for(self.needs)
         early = self.setup.when == "before"
-        self.scoring_depth = depth_of(self.groups, self.setup.shape.n_layers) if early else None
+        self.scoring_depth = depth_of(self.groups, self.setup.model_info.n_layers) if early else None
         self._engine: Engine | None = None
         if model is None or isinstance(model, str):
             if processor is not None:
@@ -105,7 +107,7 @@ class Guard:
         """
         if on_risk not in ("abstain", "mark", "rewrite"):
             raise HaluError("on_risk is abstain, mark or rewrite")
-        if on_risk == "rewrite" and not (self._names_mentions and self.setup.shape.batchable):
+        if on_risk == "rewrite" and not (self._names_mentions and self.setup.model_info.batchable):
             raise HaluError("rewriting needs a detector that names risky mentions, such as objects (after)")
 
         def guarded(requests: list[Request]) -> list[Row]:
@@ -128,7 +130,7 @@ class Guard:
 
     def engine(self, depth: int | None = None) -> Engine:
         """The model, loaded on first use to at least this depth. None is all of it."""
-        depth = self.setup.shape.n_layers if depth is None else depth
+        depth = self.setup.model_info.n_layers if depth is None else depth
         if self._engine is None or len(self._engine.model.layers) < depth:
             self._engine = None
             return self._use(load_model(self._config, depth))
@@ -137,7 +139,7 @@ class Guard:
     @property
     def _names_objects(self) -> bool:
         # `fusion` names them through its member `objects`, which it has only where the labels have mentions.
-        if isinstance(self.detector, Fusion) and Objects.refusal(self.setup):
+        if isinstance(self.detector, Fusion) and Objects.unsupported_reason(self.setup):
             return False
         return type(self.detector).details is not Detector.details
 
@@ -147,10 +149,10 @@ class Guard:
 
     def _use(self, model: Model) -> Engine:
         self._engine = Engine(model, self.setup.prompting)
-        if hasattr(self.detector, "bench"):
-            from halu.detectors.training import Bench
+        if hasattr(self.detector, "training"):
+            from halu.detectors.through_model import TrainingContext
 
-            self.detector.bench = Bench.on(self._engine)
+            self.detector.training = TrainingContext.on(self._engine)
         return self._engine
 
     def _to_score(self, inputs: Input | Iterable[Input], columns: Columns | None) -> Iterator[Row]:
@@ -188,7 +190,7 @@ class Guard:
             else:
                 asked.append(request)
         if not after:
-            return rows + self._judge(engine.look([replace(r, output=None) for r in asked], self.groups))
+            return rows + self._judge(engine.prompt_features([replace(r, output=None) for r in asked], self.groups))
         if tokens := self.detector.reads_tokens:
             unwritten = [request for request in asked if request.output is None]
             openings = gate_openings(engine, unwritten, self.groups, self._judge, tokens, self._may_decline)

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 
-from halu.detectors.base import Setup
+from halu.detectors.base import DetectorContext
 from halu.errors import HaluError
 from halu.models.config import ModelConfig, checkpoint_folder, resolve_revision
 from halu.models.model import Model, load_processor
@@ -17,7 +17,7 @@ from halu.models.model import Model, load_processor
 SAMPLED_ROWS = 8
 
 
-def located(setup: Setup, name: str | None, trust_remote_code: bool) -> ModelConfig:
+def located(setup: DetectorContext, name: str | None, trust_remote_code: bool) -> ModelConfig:
     """The detector's model, found under `name` if given. A detector's file cannot allow remote code."""
     config = replace(setup.model, name=name or setup.model.name, trust_remote_code=trust_remote_code)
     if Path(config.name).is_absolute() and not config.is_folder:
@@ -27,7 +27,7 @@ def located(setup: Setup, name: str | None, trust_remote_code: bool) -> ModelCon
     return config
 
 
-def adopted(setup: Setup, module: Any, processor: Any, trust_remote_code: bool) -> Model:
+def adopted(setup: DetectorContext, module: Any, processor: Any, trust_remote_code: bool) -> Model:
     """Wrap a model that the caller has loaded, if it has the checkpoint, type and weights of the detector's."""
     name = module.name_or_path
     if not name:
@@ -35,12 +35,12 @@ def adopted(setup: Setup, module: Any, processor: Any, trust_remote_code: bool) 
     config = ModelConfig(name, getattr(module.config, "_commit_hash", None))
     _check_revision(setup, name, resolve_revision(config))
     expected = replace(setup.model, name=name, trust_remote_code=trust_remote_code)
-    model = Model(module, load_processor(expected, setup.shape.sees_images))
+    model = Model(module, load_processor(expected, setup.model_info.sees_images))
     _check_type(setup, model)
     _check_weights(module, config)
     if processor is not None:
         picture = Image.effect_mandelbrot((640, 480), (-2, -1, 1, 1), 40).convert("RGB")
-        probe = ("", "What is this?", picture if setup.shape.sees_images else None)
+        probe = ("", "What is this?", picture if setup.model_info.sees_images else None)
         ours, theirs = model.encode(*probe).inputs, Model(module, processor).encode(*probe).inputs
         if ours.keys() != theirs.keys() or not all(torch.equal(ours[key], theirs[key]) for key in ours):
             raise HaluError(
@@ -49,7 +49,7 @@ def adopted(setup: Setup, module: Any, processor: Any, trust_remote_code: bool) 
     return model
 
 
-def _check_type(setup: Setup, model: Model) -> None:
+def _check_type(setup: DetectorContext, model: Model) -> None:
     trained = setup.model.dtype
     found = (
         "a quantised type" if getattr(model.module, "is_quantized", False) else str(model.dtype).removeprefix("torch.")
@@ -74,15 +74,15 @@ def _check_weights(module: Any, config: ModelConfig) -> None:
     for file in checkpoint_folder(config).glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
             for part in map(tensors.get_slice, tensors.keys()):
-                if len(shape := tuple(part.get_shape())) == 2:
-                    stored[shape].append(_sampled(part, shape[0]))
+                if len(model_info := tuple(part.get_shape())) == 2:
+                    stored[model_info].append(_sampled(part, model_info[0]))
     loaded: dict[tuple[int, ...], dict[str, torch.Tensor]] = defaultdict(dict)
     for name, weight in module.named_parameters():
         if weight.dim() == 2 and not weight.is_meta:
             loaded[tuple(weight.shape)][name] = _sampled(weight.detach(), len(weight)).cpu()
-    for shape, samples in loaded.items():
-        for name, sample in samples.items() if len(samples) <= len(stored[shape]) else ():
-            if not any(torch.equal(sample, other.to(sample.dtype)) for other in stored[shape]):
+    for model_info, samples in loaded.items():
+        for name, sample in samples.items() if len(samples) <= len(stored[model_info]) else ():
+            if not any(torch.equal(sample, other.to(sample.dtype)) for other in stored[model_info]):
                 raise HaluError(f"The loaded model's {name} is not the one in the detector's checkpoint. {advice}")
 
 
@@ -90,7 +90,7 @@ def _sampled(matrix: Any, rows: int) -> torch.Tensor:
     return torch.cat([matrix[row : row + 1] for row in range(0, rows, max(1, rows // SAMPLED_ROWS))])
 
 
-def _check_revision(setup: Setup, name: str, revision: str) -> None:
+def _check_revision(setup: DetectorContext, name: str, revision: str) -> None:
     if revision != setup.model.revision:
         raise HaluError(
             f"the detector was trained for {setup.model.name} at {setup.model.revision}, not for {name} at {revision}"

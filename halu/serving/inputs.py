@@ -12,7 +12,7 @@ from halu.datasets.example import Example
 from halu.datasets.images import PICTURE_SUFFIXES, read_image
 from halu.datasets.sources import DataConfig, iter_examples
 from halu.errors import BadExample, HaluError
-from halu.models.engine import Request
+from halu.inference.engine import Request
 from halu.store.files import Location, locate
 
 FIELDS = ("id", "image", "question", "context", "output")

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from halu.detectors.mentions import mention_tokens
+from halu.inference.engine import Engine, Request, Row
+from halu.inference.prefill import Prefix
 from halu.labels.vocabulary import Mention, Vocabulary
-from halu.models.engine import Engine, Request, Row
 from halu.models.model import Model, Prompt
-from halu.models.prefill import Prefix
 from halu.serving.gates import Judge
 
 MENTION_THRESHOLD = 0.3
@@ -47,7 +47,9 @@ def rewrite(
                     break
                 starts = [_cut(engine.model, draft, threshold, vocabulary, not tries_left) for draft in risky]
                 prefixes, barred = [draft.prefix for draft in risky], [draft.barred_ids for draft in risky]
-                rows = engine.force(prefixes, engine.go_on(prefixes, starts, barred) if tries_left else starts, groups)
+                rows = engine.teacher_force(
+                    prefixes, engine.resume(prefixes, starts, barred) if tries_left else starts, groups
+                )
                 for draft, row, verdict in zip(risky, rows, judge(rows), strict=True):
                     draft.row, draft.verdict = row, verdict
             yield from (draft.verdict | {"barred": draft.barred} for draft in drafts)

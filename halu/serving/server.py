@@ -24,7 +24,7 @@ BATCH_SIZE, BATCH_WAIT_SECONDS = 16, 0.01
 def serve(load: Callable[[], Guard], host: str, port: int, max_queue: int) -> None:
     """Until interrupted. `load` makes the guard, once here to check it and once in the replica."""
     try:
-        from halu.serving.api import LOOPBACK_NAMES, build_api
+        from halu.serving.http import LOOPBACK_NAMES, build_api
     except ImportError as error:
         raise HaluError(f"serving needs {error.name}: install halu with its extra, `pip install '.[serve]'`") from error
     token = os.environ.get(TOKEN_VARIABLE) or None
@@ -37,7 +37,7 @@ def serve(load: Callable[[], Guard], host: str, port: int, max_queue: int) -> No
     guard = load()
     about = {"detector": guard.detector.name, "when": guard.setup.when, "threshold": guard.saved.threshold}
     pool = Cluster(Resources(), Store(locate("."))).model_pool(
-        guard.setup.shape.weight_bytes(guard.setup.model.dtype), 1
+        guard.setup.model_info.weight_bytes(guard.setup.model.dtype), 1
     )
     connect()
     from ray import serve as ray_serve

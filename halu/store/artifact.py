@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 
 from halu.errors import HaluError
 from halu.store.files import Location
+from halu.store.parquet import to_parquet
 from halu.store.records import encode_record, fingerprint, read_record
-from halu.store.tables import to_parquet
 
 # pyarrow and pandas pass over names that start with an underscore, so they read the folder as one table.
 PLAN, MANIFEST = "_plan.json", "_manifest.json"
@@ -156,7 +156,7 @@ class Artifact:
         return self.folder / f"shard-{shard:05d}.parquet"
 
 
-def in_runs(ids: Sequence[str], size: int) -> list[Sequence[str]]:
+def in_chunks(ids: Sequence[str], size: int) -> list[Sequence[str]]:
     return [ids[at : at + size] for at in range(0, len(ids), size)]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from halu.errors import HaluError
 from halu.store.artifact import Artifact
-from halu.store.tables import holds_floats, to_arrays
+from halu.store.parquet import holds_floats, to_arrays
 
 CACHE_BYTES = 2 << 30
 LABEL_COLUMNS = (

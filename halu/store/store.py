@@ -49,7 +49,7 @@ class Store:
     def artifact_named(self, name: str) -> Artifact:
         return Artifact(self.artifacts / name)
 
-    def shape_file(self, identity: dict[str, Any]) -> Location:
+    def model_info_file(self, identity: dict[str, Any]) -> Location:
         return self.root / "models" / f"{fingerprint(identity)}.json"
 
     def changed_settings(self, artifact: Artifact) -> list[str]:

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from halu.store.files import Location
+from halu.store.parquet import to_parquet
 from halu.store.records import encode_record, fingerprint, read_record
-from halu.store.tables import to_parquet
 
 
 @dataclass(frozen=True)

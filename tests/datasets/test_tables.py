@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from halu.datasets import text
-from halu.datasets.rows import MAX_CELL_CHARACTERS, Row
+from halu.datasets.cells import MAX_CELL_CHARACTERS, Row
 from halu.datasets.tables import read_rows
 from halu.errors import HaluError
 from halu.store.files import locate

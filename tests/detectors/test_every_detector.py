@@ -7,23 +7,23 @@ import pytest
 
 from halu.datasets.example import Example
 from halu.detectors import registry
-from halu.detectors.consistency import nli_of
-from halu.detectors.saved import Saved
-from halu.detectors.training import Bench
+from halu.detectors.baselines.consistency import nli_of
+from halu.detectors.calibrated import CalibratedDetector
+from halu.detectors.through_model import TrainingContext
 from halu.evaluation.calibration import Calibrator
 from halu.evaluation.metrics import auroc
+from halu.features import columns
+from halu.inference.engine import Engine, Request
+from halu.inference.passes import run_passes
 from halu.labels.rules import LabelConfig, Labeller
-from halu.models import columns
-from halu.models.engine import Engine, Request
 from halu.models.model import load_model
-from halu.models.passes import run_passes
 from halu.store.files import locate
 from halu.store.rows import LABEL_COLUMNS, HeldColumns, Rows
 from tests import tiny
-from tests.studies import setup_for
+from tests.contexts import setup_for
 
-ENTRANTS = [(name, when) for name in registry.DETECTORS for when in registry.find(name).sides]
-LEARNERS = [e for e in ENTRANTS if e[0] in "halp linear objects fusion opening ssp tsv harp egh".split()]
+DETECTOR_SIDES = [(name, when) for name in registry.DETECTORS for when in registry.find(name).sides]
+LEARNERS = [e for e in DETECTOR_SIDES if e[0] in "halp linear objects fusion opening ssp tsv harp egh".split()]
 TRAIN, VALIDATION, TEST = range(48), range(48, 80), range(80, 160)
 
 
@@ -33,8 +33,8 @@ class World:
     def __init__(self, folder, nli_folder):
         self.setup, self.nli_folder = setup_for(folder, "caption"), nli_folder
         engine = Engine(load_model(self.setup.model), self.setup.prompting)
-        self.bench = Bench.on(engine)
-        detectors = [self.make(*entrant) for entrant in ENTRANTS]
+        self.training = TrainingContext.on(engine)
+        detectors = [self.make(*detector_plan) for detector_plan in DETECTOR_SIDES]
         needs = {column for detector in detectors for column in detector.needs()}
         requests = [
             Request(f"r{i}", tiny.picture(i % 2, noise=i + 1)) for i in range(len([*TRAIN, *VALIDATION, *TEST]))
@@ -56,13 +56,13 @@ class World:
         quick = {"tokens": 4, "nli_model": self.nli_folder, "epochs": {"ssp": 4, "tsv": 4, "ccs": 100}.get(name, 10)}
         known = {field.name for field in fields(kind)}
         detector = kind(replace(self.setup, when=when), **{k: v for k, v in quick.items() if k in known})
-        detector.bench = self.bench
+        detector.training = self.training
         return detector
 
-    def fitted(self, entrant, rows=None):
+    def fitted(self, detector_plan, rows=None):
         """The detector, and the test rows, which it has not seen."""
         everyone = Rows(HeldColumns(rows or self.rows), [row["id"] for row in self.rows])
-        detector = self.make(*entrant)
+        detector = self.make(*detector_plan)
         assert detector.fit(everyone.take(TRAIN), everyone.take(VALIDATION)).shape == (len(VALIDATION),)
         return detector, everyone.take(TEST)
 
@@ -72,37 +72,37 @@ def world(checkpoint, nli_folder):
     return World(checkpoint("llava"), nli_folder)
 
 
-@pytest.mark.parametrize("entrant", ENTRANTS, ids="-".join)
-def test_a_saved_detector_scores_the_same_from_its_needs_alone_in_any_batch(world, entrant, tmp_path):
-    detector, test = world.fitted(entrant)
+@pytest.mark.parametrize("entrant", DETECTOR_SIDES, ids="-".join)
+def test_a_saved_detector_scores_the_same_from_its_needs_alone_in_any_batch(world, detector_plan, tmp_path):
+    detector, test = world.fitted(detector_plan)
     test = test.take(range(12))
     scores_N = detector.score(test.blind())
     assert scores_N.shape == (12,) and np.isfinite(scores_N).all()
-    Saved(detector, Calibrator(0, 1, 1, 0)).save(locate(tmp_path))
+    CalibratedDetector(detector, Calibrator(0, 1, 1, 0)).save(locate(tmp_path))
     assert {file.name for file in tmp_path.iterdir()} == {"detector.json", "weights.safetensors"}
-    loaded = Saved.load(locate(tmp_path)).detector
+    loaded = CalibratedDetector.load(locate(tmp_path)).detector
     assert not set(loaded.needs()) & set(LABEL_COLUMNS) and loaded.settings == detector.settings
     bare = Rows(HeldColumns([{key: row[key] for key in ("id", *loaded.needs())} for row in world.rows]), test.ids)
     np.testing.assert_allclose(loaded.score(bare), scores_N, atol=1e-4)
     np.testing.assert_allclose(loaded.score(bare.take([7, 2])), scores_N[[7, 2]], atol=1e-3, rtol=1e-3)
-    if entrant[1] == "before":
+    if detector_plan[1] == "before":
         assert not any(
             column.startswith(("output", "text", "token", "logprobs", "entropy")) for column in loaded.needs()
         )
 
 
 @pytest.mark.parametrize("entrant", LEARNERS, ids="-".join)
-def test_higher_means_riskier(world, entrant):
-    detector, test = world.fitted(entrant)
+def test_higher_means_riskier(world, detector_plan):
+    detector, test = world.fitted(detector_plan)
     assert auroc(test.labels, detector.score(test.blind())) > 0.75
 
 
-@pytest.mark.parametrize("entrant", ENTRANTS, ids="-".join)
-def test_shuffled_labels_give_chance(world, entrant):
+@pytest.mark.parametrize("entrant", DETECTOR_SIDES, ids="-".join)
+def test_shuffled_labels_give_chance(world, detector_plan):
     order = np.random.default_rng(0).permutation(len(world.rows))
     labels = ("hallucinated", "chair_i", "present")
     rows = [row | {key: world.rows[at][key] for key in labels} for row, at in zip(world.rows, order, strict=True)]
-    detector, test = world.fitted(entrant, rows)
+    detector, test = world.fitted(detector_plan, rows)
     assert auroc(test.labels, detector.score(test.blind())) == pytest.approx(0.5, abs=0.17)
 
 

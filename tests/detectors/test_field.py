@@ -5,29 +5,29 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from halu.cluster.generate import Subject
-from halu.cluster.ingest import INPUTS
-from halu.cluster.passes import PassShard
-from halu.detectors.consistency import nli_of
-from halu.detectors.haloscope import memberships
-from halu.detectors.prefixes import requests_of
+from halu.detectors.baselines.consistency import nli_of
+from halu.detectors.baselines.haloscope import memberships
 from halu.detectors.registry import find
 from halu.errors import HaluError
 from halu.evaluation.metrics import auroc
-from halu.models import columns
-from halu.models.decode import Job
-from halu.models.engine import Engine, Request
-from halu.models.entailment import load_nli, meanings, sentences
-from halu.models.follow_ups import CONFIDENCE, FOLLOW_UPS, VERDICT, next_turn
+from halu.features import columns
+from halu.features.taps import entropy
+from halu.inference.decode import Job
+from halu.inference.engine import Engine, Request
+from halu.inference.entailment import load_nli, meanings, sentences
+from halu.inference.follow_ups import CONFIDENCE, FOLLOW_UPS, VERDICT, next_turn
+from halu.inference.passes import run_passes
 from halu.models.model import load_model
-from halu.models.passes import run_passes
-from halu.models.taps import entropy
+from halu.pipeline.extra_passes import PassShard
+from halu.pipeline.generate import GenerationSpec
+from halu.pipeline.ingest import INPUTS
 from halu.store.artifact import Artifact
 from halu.store.files import locate
+from halu.store.parquet import to_table
 from halu.store.rows import HeldColumns, Rows, StoredColumns
-from halu.store.tables import to_table
+from halu.training.prefix_cache import requests_of
 from tests import tiny
-from tests.studies import answered, setup_for
+from tests.contexts import answered, setup_for
 
 torch.backends.cudnn.allow_tf32 = False
 
@@ -167,7 +167,7 @@ def test_glsim_reads_the_first_token_of_a_categorys_first_mention(setup):
         [],
     ]
     assert detector.score(held(rows)) == pytest.approx([0.45, 0])
-    assert detector.refusal(setup) == "it is for captions"
+    assert detector.unsupported_reason(setup) == "it is for captions"
 
 
 def test_memberships():
@@ -328,9 +328,9 @@ def test_stored_passes_score_as_fresh_ones(setup, engine, make, tmp_path):
     given = [*rows.source.by_id.values(), {"id": "bad", "error": "unreadable"}]
     stored["in"].write(0, to_table(given, INPUTS))
     stored["out"].write(0, to_table(given, columns.GENERATIONS))
-    subject = Subject(setup.model, setup.shape, setup.prompting, stored.pop("in"), stored.pop("out"))
+    spec = GenerationSpec(setup.model, setup.model_info, setup.prompting, stored.pop("in"), stored.pop("out"))
     nli = nli_of([make("semantic_entropy")])
-    PassShard(subject, stored, nli)(0)
+    PassShard(spec, stored, nli)(0)
     assert stored["entailment"].missing(stored["samples"]) == []
     assert all(a.errors == {"bad": "unreadable"} and a.seconds_per_row > 0 for a in stored.values())
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
 
-from halu.detectors import ridge
-from halu.detectors.ridge import fit_ridge, predict_ridge
+from halu.detectors.estimators import ridge
+from halu.detectors.estimators.ridge import fit_ridge, predict_ridge
 from halu.evaluation.metrics import auroc
 
 

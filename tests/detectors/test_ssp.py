@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from benchmarks.literal_ssp import literal_losses
-from halu.detectors.prefixes import requests_of, run_prefixes
 from halu.detectors.ssp import PAPER, Ssp
-from halu.detectors.training import Bench, Team, batches
+from halu.detectors.through_model import DistributedStrategy, TrainingContext, batches
 from halu.errors import HaluError
-from halu.models.engine import Engine
+from halu.inference.engine import Engine
 from halu.models.model import load_model
 from halu.store.rows import HeldColumns, Rows
+from halu.training.prefix_cache import requests_of, run_prefixes
 from tests import tiny
-from tests.studies import answered, setup_for
+from tests.contexts import answered, setup_for
 
 torch.backends.cudnn.allow_tf32 = False
 
@@ -32,16 +32,16 @@ def test_the_fast_step_equals_the_literal_one(checkpoint, name, layer):
     rows = answered(setup, 5)
     detector = Ssp(setup, layer=layer, mu=0.7, tau_t=0.0, tau_h=1.0)
     detector.noise = "written"
-    bench, whole = Bench.load(setup, layer), Bench.load(setup, tiny.LAYERS)
-    assert len(bench.engine.model.layers) == layer
+    training, whole = TrainingContext.load(setup, layer), TrainingContext.load(setup, tiny.LAYERS)
+    assert len(training.engine.model.layers) == layer
     torch.manual_seed(0)
-    learner = detector.build(bench).to(bench.engine.model.device)
-    detector.begin_epoch(bench, learner, rows, 0)
+    learner = detector.build(training).to(training.engine.model.device)
+    detector.begin_epoch(training, learner, rows, 0)
     literal_B = literal_losses(detector, learner, whole.engine, rows)
     expected = gradients(learner, literal_B)
     assert expected[: learner.generator[0].weight.numel()].abs().max() > 0
     # A sweep runs a shallow trial on a deeper model, and reads its caches the second time.
-    for each in (bench, whole, whole):
+    for each in (training, whole, whole):
         fast_B = detector.losses(each, learner, rows, torch.tensor(rows.labels, device=literal_B.device), len(rows))
         torch.testing.assert_close(fast_B, literal_B, atol=1e-4, rtol=1e-3)
         assert (gradients(learner, fast_B) - expected).norm() < 2e-3 * expected.norm()
@@ -67,13 +67,13 @@ def test_sorted_and_shared_prefixes_equal_one_padded_pass_and_run_fewer_tokens(c
 def llama(checkpoint):
     setup = setup_for(checkpoint("llama"))
     rows = answered(setup, 30)
-    return setup, rows.take(range(18)), rows.take(range(18, 30)), Bench.load(setup, 2)
+    return setup, rows.take(range(18)), rows.take(range(18, 30)), TrainingContext.load(setup, 2)
 
 
-def fitted(llama, bench=None, **settings):
+def fitted(llama, training=None, **settings):
     setup, train, validation, shared = llama
     detector = Ssp(setup, **{"epochs": 2, "width": 32} | settings)
-    detector.bench = bench or shared
+    detector.training = training or shared
     return detector, detector.fit(train, validation)
 
 
@@ -103,51 +103,51 @@ def test_mu_zero_is_the_unlearned_noise_prompt(llama):
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_training_ranks_the_training_rows_hallucinations_higher(llama, reverse):
-    setup, train, _, bench = llama
+    setup, train, _, training = llama
     detector = Ssp(setup, epochs=30, check_every=30, reversed=reverse)
-    detector.bench = bench
+    detector.training = training
     scores_N = detector.fit(train, train)
     assert scores_N[train.labels == 1].min() > scores_N[train.labels == 0].max()
 
 
 def test_prefixes_spilled_to_disk_change_nothing(llama):
-    spilled = Bench.load(llama[0], 2, cache_gb=0)
-    spilled.shelf.host_left = 0
+    spilled = TrainingContext.load(llama[0], 2, cache_gb=0)
+    spilled.prefix_cache.host_left = 0
     np.testing.assert_allclose(fitted(llama, spilled)[1], fitted(llama)[1], atol=1e-5)
-    assert len(list(Path(spilled.shelf.folder.name).iterdir())) >= 30
+    assert len(list(Path(spilled.prefix_cache.folder.name).iterdir())) >= 30
 
 
 def test_what_learns_stays_float32_on_a_bfloat16_model(llama):
     setup = replace(llama[0], model=replace(llama[0].model, dtype="bfloat16"))
-    detector, scores_N = fitted((setup, *llama[1:]), Bench.load(setup, 2), **PAPER)
-    assert detector.bench.engine.model.dtype == torch.bfloat16
+    detector, scores_N = fitted((setup, *llama[1:]), TrainingContext.load(setup, 2), **PAPER)
+    assert detector.training.engine.model.dtype == torch.bfloat16
     assert {weight.dtype for weight in detector.weights.values()} == {np.dtype("float32")}
     rounded_N = torch.tensor(scores_N).bfloat16().double().numpy()
     assert len(set(scores_N)) == len(scores_N) and not np.array_equal(rounded_N, scores_N)
 
 
 def test_a_resumed_training_equals_an_unbroken_one(llama):
-    setup, train, validation, bench = llama
+    setup, train, validation, training = llama
     first = Ssp(setup, epochs=4, width=32)
-    first.bench = bench
+    first.training = training
     checkpoint = first.checkpoint(next(first.train(train, validation)))
     assert sum(value.numel() for value in checkpoint["learner"].values()) < 6000
     second = replace(first)
-    second.bench = bench
+    second.training = training
     *_, resumed = second.train(train, validation, checkpoint)
     *_, unbroken = first.train(train, validation)
     assert resumed.history == [pytest.approx(look, abs=1e-5) for look in unbroken.history] and resumed.steps == 20
 
 
 @pytest.mark.parametrize(("count", "lanes", "workers"), [(18, 4, 2), (7, 4, 3), (3, 4, 4), (10, 2, 5)])
-def test_any_number_of_workers_make_the_same_batches_and_drop_no_row(llama, count, lanes, workers):
+def test_any_number_of_workers_make_the_same_batches_and_drop_no_row(llama, count, data_shards, workers):
     rows, parts = llama[1].take(range(count)), []
     for rank in range(workers):
-        team = Team()
-        team.rank, team.size = rank, workers
-        parts.append([batch.ids[:real] for batch, real in batches(rows, lanes, team, seed=1)])
+        strategy = DistributedStrategy()
+        strategy.rank, strategy.size = rank, workers
+        parts.append([batch.ids[:real] for batch, real in batches(rows, data_shards, strategy, seed=1)])
     together = [sorted(id for part in step for id in part) for step in zip(*parts, strict=True)]
-    assert together == [sorted(batch.ids) for batch, _ in batches(rows, lanes, Team(), seed=1)]
+    assert together == [sorted(batch.ids) for batch, _ in batches(rows, data_shards, DistributedStrategy(), seed=1)]
     assert sorted(id for step in together for id in step) == sorted(rows.ids)
 
 
@@ -158,4 +158,4 @@ def test_settings_are_checked_and_blip_is_refused(llama, checkpoint):
     )
     with pytest.raises(HaluError, match="distance is one of"):
         Ssp(llama[0], distance="cosin")
-    assert "blip" in Ssp.refusal(setup_for(checkpoint("blip")))
+    assert "blip" in Ssp.unsupported_reason(setup_for(checkpoint("blip")))

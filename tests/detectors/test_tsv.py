@@ -7,15 +7,15 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from halu.cluster.spaces import SweepConfig, corners, search_for
-from halu.detectors.prefixes import requests_of
-from halu.detectors.training import Bench, Team
+from halu.config.spaces import SweepConfig, boundary_configs, search_for
+from halu.detectors.through_model import DistributedStrategy, TrainingContext
 from halu.detectors.tsv import Steering, Tsv, sinkhorn
 from halu.errors import HaluError
 from halu.evaluation.metrics import auroc
 from halu.store.rows import HeldColumns, Rows
+from halu.training.prefix_cache import requests_of
 from tests import tiny
-from tests.studies import answered, setup_for
+from tests.contexts import answered, setup_for
 
 torch.backends.cudnn.allow_tf32 = False
 
@@ -37,25 +37,25 @@ def literal_unit(detector, learner, engine, request):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "smolvlm", "qwen2_5_vl"])
 def test_a_step_equals_the_literal_one_and_skips_the_lower_layers(checkpoint, name):
     setup = setup_for(checkpoint(name))
-    rows, detector, bench = answered(setup, 3), Tsv(setup, layer=2), Bench.load(setup, tiny.LAYERS)
-    model = bench.engine.model
-    learner = detector.build(bench)
+    rows, detector, training = answered(setup, 3), Tsv(setup, layer=2), TrainingContext.load(setup, tiny.LAYERS)
+    model = training.engine.model
+    learner = detector.build(training)
     torch.manual_seed(0)
     learner.vector_D.data.normal_(std=0.1)
     learner.prototypes_2D.copy_(torch.nn.functional.normalize(torch.randn(2, 32)))
     learner.to(model.device)
-    units_BD = torch.stack([literal_unit(detector, learner, bench.engine, r) for r in requests_of(rows)])
+    units_BD = torch.stack([literal_unit(detector, learner, training.engine, r) for r in requests_of(rows)])
     labels_B = torch.tensor(rows.labels, device=model.device)
     logits_B2 = 10 * units_BD @ learner.prototypes_2D.clone().T
     literal_B = torch.nn.functional.cross_entropy(logits_B2, labels_B, reduction="none")
     means_2D = torch.stack([units_BD[labels_B == label].mean(0) for label in (0, 1)]).detach()
     followed_2D = torch.nn.functional.normalize(0.99 * learner.prototypes_2D + 0.01 * means_2D)
 
-    detector.risks(bench, learner, rows)
+    detector.risks(training, learner, rows)
     ran = []
     for at, layer in enumerate(model.layers, 1):
         layer.register_forward_hook(lambda *_, at=at: ran.append(at))
-    fast_B = detector.losses(bench, learner, rows, labels_B, len(rows))
+    fast_B = detector.losses(training, learner, rows, labels_B, len(rows))
     assert ran == [3, 4]
     torch.testing.assert_close(fast_B, literal_B, atol=1e-4, rtol=1e-3)
     fast_D, literal_D = (torch.autograd.grad(x.sum(), learner.vector_D)[0] for x in (fast_B, literal_B))
@@ -80,18 +80,18 @@ def test_the_prototype_of_an_absent_class_stays():
 
 
 @pytest.fixture(scope="module")
-def study(checkpoint):
+def splits(checkpoint):
     """An output is hallucinated when it ends in "dog", and not when it ends in "cat"."""
     setup = setup_for(checkpoint("llama"))
     rows = answered(setup, 32)
     for row in rows.source.by_id.values():
         row["token_ids"] += 6 * [tiny.VOCABULARY.index("▁dog" if row["hallucinated"] else "▁cat")]
-    return setup, rows.take(range(20)), rows.take(range(20, 32)), Bench.load(setup, tiny.LAYERS)
+    return setup, rows.take(range(20)), rows.take(range(20, 32)), TrainingContext.load(setup, tiny.LAYERS)
 
 
-def small(setup, bench):
+def small(setup, training):
     detector = Tsv(setup, epochs=4, check_every=1, exemplars=9, joining=6, batch_size=4)
-    detector.bench = bench
+    detector.training = training
     return detector
 
 
@@ -100,9 +100,9 @@ def final_state(detector, *arguments):
     return detector.checkpoint(progress)["learner"], progress
 
 
-def test_it_learns_and_labels_its_pool_without_the_pools_labels(study):
-    setup, train, validation, bench = study
-    detector = small(setup, bench)
+def test_it_learns_and_labels_its_pool_without_the_pools_labels(splits):
+    setup, train, validation, training = splits
+    detector = small(setup, training)
     state, progress = final_state(detector, train, validation)
     assert progress.steps == 2 * 3 + 2 * 4
     assert progress.history[1]["loss"] < progress.history[0]["loss"]
@@ -115,19 +115,19 @@ def test_it_learns_and_labels_its_pool_without_the_pools_labels(study):
     wrong = [
         row | {"hallucinated": row["hallucinated"] ^ (at >= 9)} for at, row in enumerate(train.source.by_id.values())
     ]
-    other, _ = final_state(small(setup, bench), Rows(HeldColumns(wrong), train.ids), validation)
+    other, _ = final_state(small(setup, training), Rows(HeldColumns(wrong), train.ids), validation)
     torch.testing.assert_close(other, state)
 
 
-def test_a_run_resumed_after_the_pool_joined_ends_the_same(study):
-    setup, train, validation, bench = study
-    detector = small(setup, bench)
+def test_a_run_resumed_after_the_pool_joined_ends_the_same(splits):
+    setup, train, validation, training = splits
+    detector = small(setup, training)
     saved = [copy.deepcopy(detector.checkpoint(progress)) for progress in detector.train(train, validation)]
-    resumed, _ = final_state(small(setup, bench), train, validation, saved[2])
+    resumed, _ = final_state(small(setup, training), train, validation, saved[2])
     torch.testing.assert_close(resumed, saved[3]["learner"])
 
 
-class Threads(Team):
+class Threads(DistributedStrategy):
     def __init__(self, rank, board, barrier):
         self.rank, self.size, self.board, self.barrier = rank, len(board), board, barrier
 
@@ -144,21 +144,24 @@ class Threads(Team):
         self.optimizer.step()
 
 
-def test_two_workers_agree_with_each_other_and_with_one(study):
-    setup, train, validation, bench = study
-    alone, _ = final_state(small(setup, bench), train, validation)
+def test_two_workers_agree_with_each_other_and_with_one(splits):
+    setup, train, validation, training = splits
+    alone, _ = final_state(small(setup, training), train, validation)
     board, barrier = [None, None], threading.Barrier(2, timeout=60)
-    benches = [Bench.on(Bench.load(setup, tiny.LAYERS).engine, team=Threads(rank, board, barrier)) for rank in (0, 1)]
+    benches = [
+        TrainingContext.on(TrainingContext.load(setup, tiny.LAYERS).engine, strategy=Threads(rank, board, barrier))
+        for rank in (0, 1)
+    ]
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda own: final_state(small(setup, own), train, validation)[0], benches)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     torch.testing.assert_close(first, alone, atol=1e-4, rtol=1e-3)
 
 
-def test_the_space_stops_below_the_last_layer_and_reaches_every_label(study):
-    setup = study[0]
+def test_the_space_stops_below_the_last_layer_and_reaches_every_label(splits):
+    setup = splits[0]
     search = search_for(Tsv, setup, SweepConfig(space={"layer": "collected"}), on_gpu=True)
-    detectors = corners(Tsv, setup, search)
+    detectors = boundary_configs(Tsv, setup, search)
     assert {detector.layer for detector in detectors} == {1, 2, 3}
     assert {detector.exemplars for detector in detectors} == {32, 128, None}
     with pytest.raises(HaluError, match="steers 1 to 3"):

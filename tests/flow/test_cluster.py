@@ -53,14 +53,14 @@ def experiment(checkpoint, tmp_path_factory):
 def planned(experiment, uri):
     """A store whose plan has small shards, so that there are moments between them."""
     from halu.cluster.resources import Cluster, Resources
-    from halu.collection import plan
-    from halu.experiment import load_experiment
-    from halu.store.artifact import in_runs
+    from halu.config.experiment import load_experiment
+    from halu.pipeline.collection import plan
+    from halu.store.artifact import in_chunks
 
     store = Store.open(uri, write=True)
     [collection] = plan(load_experiment(experiment), Cluster(Resources(gpus_per_worker=0), store))
-    generations = collection.subject.generations
-    generations.plan(lambda: in_runs([example.id for example in collection.data.examples], 60))
+    generations = collection.spec.generations
+    generations.plan(lambda: in_chunks([example.id for example in collection.data.examples], 60))
     return store, generations
 
 

@@ -18,7 +18,7 @@ from halu.store.runs import read_run
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
 from tests import tiny
-from tests.studies import setup_for
+from tests.contexts import setup_for
 
 MINE = """
 import numpy as np

@@ -11,13 +11,13 @@ import pytest
 
 import halu
 from halu.cluster.resources import Cluster, Resources
-from halu.cluster.sweep import Sweep
 from halu.cluster.train import plan_training, train_on_ray
-from halu.collection import plan
-from halu.detectors.saved import Saved
+from halu.config.experiment import load_experiment
+from halu.detectors.calibrated import CalibratedDetector
 from halu.errors import HaluError
-from halu.experiment import load_experiment
-from halu.flow import study_of
+from halu.pipeline.collection import plan
+from halu.pipeline.run import labelled_splits
+from halu.pipeline.sweep import Sweep
 from halu.store.records import fingerprint
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
@@ -44,18 +44,20 @@ def run(checkpoint, photos, tmp_path_factory):
     loaded = load_experiment(experiment)
     cluster = Cluster(loaded.resources, store)
     [collection] = plan(loaded, cluster)
-    entrant = collection.entrants[-1]
-    return cluster, Sweep.of(store, entrant.kind, entrant.setup, entrant.search, study_of(collection, 21))
+    detector_plan = collection.detector_plans[-1]
+    return cluster, Sweep.of(
+        store, detector_plan.kind, detector_plan.setup, detector_plan.search, labelled_splits(collection, 21)
+    )
 
 
 def assert_matches_one_process(sweep):
-    finalist = Saved.load(sweep.folder.detector).detector
+    finalist = CalibratedDetector.load(sweep.folder.detector).detector
     alone = sweep.make(finalist.settings)
-    alone.fit(sweep.study.rows("train"), sweep.study.rows("validation"))
+    alone.fit(sweep.splits.rows("train"), sweep.splits.rows("validation"))
     for name, weight in alone.weights.items():
         np.testing.assert_allclose(finalist.weights[name], weight, atol=2e-4, rtol=1e-4, err_msg=name)
     stored = sweep.folder.scores().to_pandas().query("split == 'test'")
-    np.testing.assert_allclose(stored.score, alone.score(sweep.study.rows("test")), atol=2e-4)
+    np.testing.assert_allclose(stored.score, alone.score(sweep.splits.rows("test")), atol=2e-4)
 
 
 def test_the_sweep_tries_the_papers_point_and_keeps_the_margins_in_order(run):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.studies import answered, setup_for
+from tests.contexts import answered, setup_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -26,7 +26,7 @@ def test_zero_matches_plain_training(checkpoint, process_group, zero, offload):
 
     from halu.cluster.resources import Pool
     from halu.cluster.train import TrainingPlan
-    from halu.cluster.zero import load_bench
+    from halu.cluster.zero import load_training_context
     from halu.detectors.ssp import Ssp
 
     setup = setup_for(checkpoint("llava"))
@@ -34,7 +34,7 @@ def test_zero_matches_plain_training(checkpoint, process_group, zero, offload):
     rows = answered(setup, 24)
     plain, sharded = (Ssp(setup, epochs=2, optimizer="sgd", learning_rate=0.05) for _ in range(2))
     expected_N = plain.fit(rows.take(range(14)), rows.take(range(14, 24)))
-    sharded.bench = load_bench(setup, sharded.depth, TrainingPlan(Pool(1, 1, 1), zero, offload, 1.0, 0))
-    assert sharded.bench.engine.model.dtype == torch.bfloat16
+    sharded.training = load_training_context(setup, sharded.depth, TrainingPlan(Pool(1, 1, 1), zero, offload, 1.0, 0))
+    assert sharded.training.engine.model.dtype == torch.bfloat16
     np.testing.assert_allclose(sharded.fit(rows.take(range(14)), rows.take(range(14, 24))), expected_N, atol=2e-3)
     assert {weight.dtype for weight in sharded.weights.values()} == {np.dtype("float32")}

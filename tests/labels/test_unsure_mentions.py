@@ -10,7 +10,7 @@ from halu.detectors.objects import Objects
 from halu.labels.rules import LABELS, LabelConfig, Labeller
 from halu.report.object_charts import count_mentions
 from halu.store.rows import HeldColumns, Rows
-from tests.studies import setup_for
+from tests.contexts import setup_for
 
 PHOTOS = 40
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from halu.models import columns
+from halu.features import columns
+from halu.inference.engine import Engine, Request, checked_row
+from halu.inference.follow_ups import follow_up
+from halu.inference.prefill import append, prefill
 from halu.models.config import ModelConfig, Prompting
-from halu.models.engine import Engine, Request, checked_row
-from halu.models.follow_ups import follow_up
+from halu.models.info import read_model_info
 from halu.models.model import load_model
-from halu.models.prefill import append, prefill
-from halu.models.shape import read_shape
 from tests import tiny
 
 LIMIT = 10
@@ -25,15 +25,15 @@ torch.backends.cudnn.allow_tf32 = False
 class Case:
     def __init__(self, name, folder):
         self.name, self.config = name, ModelConfig(folder, dtype="float32")
-        self.model, self.shape = load_model(self.config), read_shape(self.config)
-        sees = self.shape.sees_images
+        self.model, self.model_info = load_model(self.config), read_model_info(self.config)
+        sees = self.model_info.sees_images
         self.prompting = Prompting("vqa" if sees else "qa", "{question}", LIMIT)
         self.requests = [
             Request(f"r{i}", tiny.picture(i, size) if sees else None, tiny.sentence(i, 2 + 7 * i % 17))
             for i, size in enumerate(SIZES)
         ]
         self.groups = ["logits", "weak", "tokens_2", *(f"states_{layer}" for layer in LAYERS)]
-        self.groups += ["vision"] * sees + ["lens_2"] * self.shape.has_image_tokens
+        self.groups += ["vision"] * sees + ["lens_2"] * self.model_info.has_image_tokens
         # Fewer slots than rows, so that rows wait, move and are refilled.
         self.engine = Engine(self.model, self.prompting, batch_size=3)
         self.rows = self.engine.generate(self.requests, self.groups)
@@ -170,7 +170,7 @@ def test_a_text_that_is_run_in_chunks_gives_the_same_rows(case, monkeypatch):
     whole = read()
     for constant in ("prefill.CHUNK_TOKENS", "forcing.CHUNK_TOKENS", "taps.LENS_CHUNK_TOKENS"):
         monkeypatch.setattr(f"halu.models.{constant}", 3)
-    monkeypatch.setattr("halu.models.attention.MAX_FOLDED_QUERIES", 2)
+    monkeypatch.setattr("halu.inference.attention.MAX_FOLDED_QUERIES", 2)
     assert_same(read(), whole)
 
 
@@ -187,7 +187,7 @@ def test_a_shared_image_or_passage_changes_nothing(case):
     requests = [replace(r, image=case.requests[1].image, context=passage) for r in case.requests[:3]]
     tokens = []
     count = case.model.layers[0].register_forward_pre_hook(lambda _m, args: tokens.append(args[0][..., 0].numel()))
-    case.engine.look(requests, ["states_1"])
+    case.engine.prompt_features(requests, ["states_1"])
     count.remove()
     if case.model.batchable and case.name != "paligemma":
         assert sum(tokens) < 0.7 * sum(len(case.engine.encode(request).ids) for request in requests)
@@ -200,7 +200,7 @@ def test_a_model_loaded_to_half_depth_gives_the_same_early_taps(case):
         shallow = load_model(case.config, depth=depth)
         assert len(shallow.layers) == depth
         for engine in (case.engine, Engine(shallow, case.prompting)):
-            for row, whole in zip(engine.look(case.requests, groups), case.rows, strict=True):
+            for row, whole in zip(engine.prompt_features(case.requests, groups), case.rows, strict=True):
                 assert len(row) > 1
                 assert_same([row], [{key: whole[key] for key in row}])
 

@@ -9,13 +9,13 @@ import torch
 import transformers
 
 from halu.errors import HaluError
+from halu.inference.decode import Job
+from halu.inference.engine import Engine, Request
+from halu.inference.follow_ups import FOLLOW_UPS, follow_up
+from halu.inference.prefill import batch_by_tokens
 from halu.models.config import ModelConfig, Prompting, resolve_revision
-from halu.models.decode import Job
-from halu.models.engine import Engine, Request
-from halu.models.follow_ups import FOLLOW_UPS, follow_up
+from halu.models.info import read_model_info
 from halu.models.model import load_model
-from halu.models.prefill import within
-from halu.models.shape import read_shape
 from tests import tiny
 
 REQUESTS = [Request(f"q{i}", question=tiny.sentence(i, 3 + i % 9)) for i in range(24)]
@@ -154,20 +154,20 @@ def test_a_layer_out_of_range_is_an_error(engine):
 def test_a_model_that_cannot_be_tapped_is_refused_by_name(tmp_path, config):
     config().save_pretrained(tmp_path)
     with pytest.raises(HaluError, match=f"cannot tap a model of type '{config.model_type}'"):
-        read_shape(ModelConfig(str(tmp_path)))
+        read_model_info(ModelConfig(str(tmp_path)))
 
 
 def test_remote_code_runs_only_on_an_opt_in(tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}))
     with pytest.raises(HaluError, match=r"model\.trust_remote_code=true"):
-        read_shape(ModelConfig(str(tmp_path)))
+        read_model_info(ModelConfig(str(tmp_path)))
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_misspelt_processor_setting_is_refused(checkpoint):
     with pytest.raises(HaluError, match="do_image_spliting is not a setting"):
-        read_shape(ModelConfig(checkpoint("smolvlm"), processor={"do_image_spliting": False}))
+        read_model_info(ModelConfig(checkpoint("smolvlm"), processor={"do_image_spliting": False}))
 
 
 def test_a_folder_is_known_by_its_content_not_its_place(checkpoint, tmp_path):
@@ -210,7 +210,7 @@ def test_a_model_spread_over_two_devices_gives_the_same_rows(engine):
 
 def test_one_long_prompt_does_not_pad_a_whole_batch():
     lengths = [400, *range(90, 20, -1)]
-    batches = list(within(lengths, int, 8192, int))
+    batches = list(batch_by_tokens(lengths, int, 8192, int))
     assert [length for batch in batches for length in batch] == lengths
     assert sum(len(batch) * max(batch) for batch in batches) < 1.15 * sum(lengths) and len(batches) < 10
 
@@ -221,7 +221,7 @@ def test_going_on_from_an_outputs_start_gives_that_output(checkpoint, name):
     requests = [Request(str(i), tiny.picture(i)) for i in range(4)]
     [drafts] = engine.drafts(map(engine.encode, requests), (), requests)
     prefixes, outputs = [prefix for prefix, _ in drafts], [row["token_ids"] for _, row in drafts]
-    assert engine.go_on(prefixes, [ids[:cut] for ids, cut in zip(outputs, (0, 1, 5, 8), strict=True)]) == outputs
+    assert engine.resume(prefixes, [ids[:cut] for ids, cut in zip(outputs, (0, 1, 5, 8), strict=True)]) == outputs
 
 
 def test_a_package_that_a_processor_lacks_is_named(checkpoint, tmp_path, monkeypatch):
@@ -231,4 +231,4 @@ def test_a_package_that_a_processor_lacks_is_named(checkpoint, tmp_path, monkeyp
     transformers.SmolVLMVideoProcessor().save_pretrained(folder)
     monkeypatch.setattr("transformers.models.smolvlm.processing_smolvlm.num2words", None)
     with pytest.raises(HaluError, match=r"needs another package.*pip install num2words"):
-        read_shape(ModelConfig(str(folder)))
+        read_model_info(ModelConfig(str(folder)))

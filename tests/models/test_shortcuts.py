@@ -9,15 +9,15 @@ import pytest
 import torch
 import transformers as T
 
+from halu.features.columns import NliModel
+from halu.features.taps import entropy
+from halu.inference.decode import Job
+from halu.inference.engine import Engine, Request
+from halu.inference.entailment import Nli
 from halu.models.activation import FAST_GELU
-from halu.models.columns import NliModel
 from halu.models.config import ModelConfig, Prompting
-from halu.models.decode import Job
-from halu.models.engine import Engine, Request
-from halu.models.entailment import Nli
+from halu.models.info import read_model_info
 from halu.models.model import Model, load_model
-from halu.models.shape import read_shape
-from halu.models.taps import entropy
 from tests import tiny
 
 
@@ -96,7 +96,7 @@ def test_a_shape_read_in_a_child_is_the_same_and_so_are_its_errors(checkpoint, t
 import dataclasses, sys
 from halu.errors import HaluError
 from halu.models.config import ModelConfig
-from halu.models.shape_process import read_shape_during
+from halu.models.info_process import read_shape_during
 
 for processor in ({}, {"tiles": 2}):
     try:
@@ -111,7 +111,7 @@ print("torch" in sys.modules)
     command = [sys.executable, "-P", "-c", script, checkpoint("llava")]
     assert subprocess.check_output(command, cwd=tmp_path, text=True).splitlines() == [
         "now",
-        str(asdict(read_shape(ModelConfig(checkpoint("llava"))))),
+        str(asdict(read_model_info(ModelConfig(checkpoint("llava"))))),
         "now",
         "model.processor.tiles is not a setting of LlavaProcessor",
         "False",

@@ -14,10 +14,10 @@ import pytest
 import yaml
 from PIL import Image
 
+from halu.evaluation.leaderboard import grid_rows, leaderboard
 from halu.evaluation.selection import Finalist
-from halu.evaluation.standings import grid_rows, standings
+from halu.features.columns import GENERATIONS
 from halu.labels.rules import LABELS
-from halu.models.columns import GENERATIONS
 from halu.report.curve_charts import reliability, risk_coverage
 from halu.report.figures import save_figures
 from halu.report.findings import findings_of
@@ -26,12 +26,12 @@ from halu.report.importance import importance
 from halu.report.object_charts import count_mentions
 from halu.report.page import render_page
 from halu.report.verdict import verdict
-from halu.store.artifact import Artifact, in_runs
+from halu.store.artifact import Artifact, in_chunks
 from halu.store.files import locate
+from halu.store.parquet import to_table
 from halu.store.rows import HeldColumns, Rows
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
-from halu.store.tables import to_table
 
 ODD = "<script>x()</script>$x^$"
 TEXTS = pa.list_(pa.string())
@@ -79,7 +79,7 @@ def new_run(state="complete"):
 def collect(store, run, examples, model, data, labels="chair"):
     artifacts = {role: f"{role}-{len(run['collections'])}" for role in SCHEMAS}
     for role, name in artifacts.items():
-        artifact, shards = Artifact(store.artifacts / name), in_runs(examples, 32)
+        artifact, shards = Artifact(store.artifacts / name), in_chunks(examples, 32)
         artifact.plan(lambda shards=shards: [[row["id"] for row in shard] for shard in shards])
         for number, shard in enumerate(shards):
             artifact.write(number, to_table(shard, SCHEMAS[role]), seconds=2 * len(shard))
@@ -141,7 +141,7 @@ def sweep(store, run, examples, skills=SKILLS, budget=None):
         record = {"files": "best", "settings": chosen, "validation_auroc": validation, "seconds_per_row": 0.05}
         folder.write_finalist(record, pa.table(scores))
         finalists.append(Finalist.load(detector, when, folder))
-    run["results"] += [place | row for row in standings(finalists, test)]
+    run["results"] += [place | row for row in leaderboard(finalists, test)]
 
 
 def words(page):

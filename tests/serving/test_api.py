@@ -9,7 +9,7 @@ import requests
 import uvicorn
 
 import halu
-from halu.serving.api import build_api
+from halu.serving.http import build_api
 from halu.serving.server import answer_all
 from tests import servers
 
@@ -63,7 +63,7 @@ def test_half_sent_uploads_keep_nobody_out(server):
 
 @pytest.mark.parametrize("limit", ["STALL_SECONDS", "UPLOAD_SECONDS"])
 def test_an_upload_that_does_not_finish_is_closed(server, monkeypatch, limit):
-    monkeypatch.setattr(f"halu.serving.api.{limit}", 0.2)
+    monkeypatch.setattr(f"halu.serving.http.{limit}", 0.2)
     with half_sent(server.port) as client:
         assert client.makefile("rb").read().startswith(b"HTTP/1.1 408")
 
@@ -72,7 +72,7 @@ def test_health_fails_while_uploads_fill_the_memory_and_recovers_when_they_leave
     def health():
         return requests.get(f"{server.url}/health", timeout=30).status_code
 
-    monkeypatch.setattr("halu.serving.api.MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr("halu.serving.http.MAX_BODY_BYTES", 1000)
     with contextlib.ExitStack() as clients:
         for _ in range(QUEUE + 1):
             clients.enter_context(half_sent(server.port)).sendall(bytes(799))

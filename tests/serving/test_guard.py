@@ -10,12 +10,12 @@ import transformers
 from PIL import Image
 
 import halu
-from halu.detectors.base import Setup
+from halu.detectors.base import DetectorContext
 from halu.errors import HaluError
 from halu.labels.vocabulary import Vocabulary
 from halu.models.config import ModelConfig, Prompting, resolve_revision
+from halu.models.info import read_model_info
 from halu.models.model import load_model
-from halu.models.shape import read_shape
 from halu.serving.identity import adopted
 from halu.store.runs import read_run
 from halu.store.store import Store
@@ -215,7 +215,7 @@ def test_rewriting_keeps_the_safe_start_and_drops_the_barred_objects(exported, p
 def test_an_unchanged_model_of_any_family_is_accepted_and_a_changed_one_is_not(checkpoint, name):
     config = ModelConfig(checkpoint(name), resolve_revision(ModelConfig(checkpoint(name))), "bfloat16")
     model = load_model(config)
-    setup = Setup(config, Prompting("qa", "{question}", 1), read_shape(config), ())
+    setup = DetectorContext(config, Prompting("qa", "{question}", 1), read_model_info(config), ())
     assert adopted(setup, model.module, None, False).module is model.module
     for weight in model.layers[-1].parameters():
         weight.mul_(1.1)

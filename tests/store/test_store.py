@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from halu.errors import HaluError
-from halu.models.columns import VECTOR
+from halu.features.columns import VECTOR
 from halu.store import s3
 from halu.store.artifact import MANIFEST, PLAN, Artifact
 from halu.store.files import locate
+from halu.store.parquet import to_arrays, to_parquet, to_table
 from halu.store.records import fingerprint
 from halu.store.rows import Rows, StoredColumns
 from halu.store.store import Store
-from halu.store.tables import to_arrays, to_parquet, to_table
 
 SCHEMA = pa.schema({"text": pa.string(), "query_1": VECTOR})
 SHARDS = [["a", "b"], ["c"], ["d", "007"]]

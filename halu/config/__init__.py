@@ -1,0 +1,1 @@
+"""The experiment file, its overrides and its search spaces."""

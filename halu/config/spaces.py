@@ -1,0 +1,89 @@
+"""Search spaces: the files in `tune_spaces/`, with an experiment's changes."""
+
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from halu.detectors.base import Detector, DetectorContext, Settings, Space
+from halu.errors import HaluError
+
+PACKAGE = Path(__file__).parent.parent
+# The wheel has them inside the package; a checkout, beside it.
+SPACES = PACKAGE / "tune_spaces" if (PACKAGE / "tune_spaces").is_dir() else PACKAGE.parent / "tune_spaces"
+
+
+@dataclass(frozen=True)
+class SweepConfig:
+    """What an experiment changes in one detector's sweep."""
+
+    trials: int | None = None
+    """Optuna's, beyond the points that are always tried."""
+    space: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Held fixed, and so taken out of the space."""
+    final: dict[str, Any] = field(default_factory=dict)
+    """Changed for the winner's final fit, such as a higher `max_steps`."""
+
+
+@dataclass(frozen=True)
+class Search:
+    grid: list[Settings]
+    space: Space
+    trials: int
+    fixed: Settings
+    final: Settings
+
+
+def search_for(kind: type[Detector], setup: DetectorContext, config: SweepConfig, on_gpu: bool) -> Search:
+    file = SPACES / f"{kind.name}.yaml"
+    stock = yaml.safe_load(file.read_text()) if file.is_file() else {}
+    stock |= {} if on_gpu else stock.get("cpu", {})
+    known = [f.name for f in fields(kind) if f.name not in ("setup", "weights")]
+    for key in (*config.space, *config.settings, *config.final):
+        if key not in known:
+            hint = f"Did you mean {near[0]}?" if (near := get_close_matches(key, known, 1)) else f"It has {known}"
+            raise HaluError(f"sweep.{kind.name}: {kind.name} has no setting {key!r}. {hint}")
+    fixed = {k: v for k, v in stock.get("settings", {}).items() if k not in config.space} | config.settings
+    ranges = {key: value for key, value in (stock.get("space", {}) | config.space).items() if key not in fixed}
+    space = kind.narrow(setup, {key: _resolve(f"sweep.{kind.name}.space.{key}", v, setup) for key, v in ranges.items()})
+    if empty := [key for key, choices in space.items() if not choices]:
+        raise HaluError(f"sweep.{kind.name}.space.{empty[0]} has no choice that suits this model and task")
+    points = [kind(setup, **point | fixed).settings for point in kind.grid(setup)]
+    grid = [point for at, point in enumerate(points) if point not in points[:at]]
+    trials = stock.get("trials", 16) if config.trials is None else config.trials
+    return Search(grid, space, trials if space else 0, fixed, config.final)
+
+
+def boundary_configs(kind: type[Detector], setup: DetectorContext, search: Search) -> list[Detector]:
+    """Detectors that between them need all that any trial will, and that raise on any bad setting."""
+    points = [*search.grid, *(point | search.final for point in search.grid)]
+    lists = {key: choices for key, choices in search.space.items() if isinstance(choices, list) and search.trials}
+    for layer in [{"layer": layer} for layer in lists.get("layer", [])] or [{}]:
+        points += [search.fixed | layer | {key: choice} for key, choices in lists.items() for choice in choices]
+    detectors = [kind(setup, **point) for point in points]
+    for asked in {detector.settings.get("layer") for detector in detectors} - {None}:
+        if not isinstance(asked, int) or not 1 <= asked <= setup.model_info.n_layers:
+            raise HaluError(
+                f"{kind.name}: layer {asked} is out of range: the model has 1 to {setup.model_info.n_layers}"
+            )
+    return detectors
+
+
+def deepest(kind: type[Detector], setup: DetectorContext, search: Search) -> int:
+    """The most decoder layers that a trial runs: none, for a detector that reads stored columns."""
+    return max(getattr(detector, "depth", 0) for detector in boundary_configs(kind, setup, search))
+
+
+def _resolve(where: str, value: Any, setup: DetectorContext) -> Any:
+    if value == "collected":
+        return list(setup.layers)
+    if isinstance(value, list):
+        return value
+    if isinstance(value, dict) and set(value) == {"depths"}:
+        return sorted({max(1, round(depth * setup.model_info.n_layers)) for depth in value["depths"]})
+    if isinstance(value, dict) and {"low", "high"} <= set(value) <= {"low", "high", "log"}:
+        return value
+    raise HaluError(f"{where} must be a list of choices, {{low, high, log}}, {{depths: [...]}} or `collected`")

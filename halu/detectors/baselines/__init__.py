@@ -1,0 +1,1 @@
+"""The published methods that halu's detectors are compared with."""

@@ -1,0 +1,55 @@
+"""GLSim (Park and Li, 2025): an object that is there resembles the scene, and the patches that show it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from halu.detectors.base import Detector, DetectorContext, Settings
+from halu.detectors.mentions import mention_tokens
+from halu.errors import HaluError
+from halu.features.columns import upper_layers
+from halu.store.rows import Rows
+
+
+@dataclass
+class GlSim(Detector):
+    layer: int | None = None
+    weight: float = 0.6
+    """Of the global similarity. The local one has the rest."""
+
+    name = "glsim"
+
+    def __post_init__(self) -> None:
+        self.layer = self.setup.model_info.n_layers if self.layer is None else self.layer
+        if not 0 <= self.weight <= 1:
+            raise HaluError("glsim's weight lies between 0 and 1")
+
+    @classmethod
+    def unsupported_reason(cls, setup: DetectorContext) -> str | None:
+        if setup.prompting.task != "caption":
+            return "it is for captions"
+        return None if setup.model_info.has_image_tokens else "it needs image tokens in the decoder"
+
+    @classmethod
+    def grid(cls, setup: DetectorContext) -> list[Settings]:
+        layers = upper_layers(setup.model_info.n_layers)
+        return [{"layer": layer, "weight": weight} for layer in layers for weight in (0.0, 0.3, 0.6, 1.0)]
+
+    def needs(self) -> list[str]:
+        return ["text", "token_ends", f"grounding_{self.layer}"]
+
+    def score(self, rows: Rows) -> np.ndarray:
+        return np.array([max((each["risk"] for each in row), default=0.0) for row in self.details(rows)])
+
+    def details(self, rows: Rows) -> list[list[dict[str, Any]]]:
+        vocabulary, details = self.setup.vocabulary, []
+        for text, ends, grounding_T3 in zip(*(rows[column] for column in self.needs()), strict=True):
+            mentions, risks = vocabulary.mentions(text), dict[str, float]()
+            for mention in mentions:
+                _, scene, patches = grounding_T3[mention_tokens(mention, ends)[0]]
+                # A repeat may be copied from the text, so the first mention speaks for its category.
+                similarity = self.weight * scene + (1 - self.weight) * patches
+                risks.setdefault(mention.category, float(1 - similarity) / 2)
+            details.append([mention._asdict() | {"risk": risks[mention.category]} for mention in mentions])
+        return details

@@ -1,0 +1,78 @@
+"""A fitted detector as files: safetensors and JSON, so that loading one runs no code of its own."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from halu.detectors import registry
+from halu.detectors.base import Detector, DetectorContext
+from halu.errors import HaluError
+from halu.evaluation.calibration import Calibrator
+from halu.models.config import ModelConfig, Prompting
+from halu.models.info import ModelInfo
+from halu.store.files import Location
+from halu.store.records import encode_record, read_record
+
+CARD, WEIGHTS = "detector.json", "weights.safetensors"
+
+
+@dataclass
+class CalibratedDetector:
+    detector: Detector
+    calibrator: Calibrator
+    threshold: float = 0.5
+    """An output is flagged when its risk is above this."""
+    promise: str | None = None
+    labels: str = ""
+    """Where the labels that it learned from came from."""
+
+    def save(self, folder: Location) -> None:
+        detector = self.detector
+        weights = {name: np.asarray(value, order="C") for name, value in detector.weights.items()}
+        (folder / WEIGHTS).write(safetensors.numpy.save(weights))
+        card = {
+            "detector": detector.name,
+            "code": registry.code_digest(type(detector)),
+            "settings": detector.settings,
+            "setup": asdict(detector.setup),
+            "calibrator": asdict(self.calibrator),
+            "threshold": self.threshold,
+            "promise": self.promise,
+            "labels": self.labels,
+        }
+        (folder / CARD).write(encode_record(card))
+
+    @staticmethod
+    def load(folder: Location, kind: type[Detector] | None = None) -> "CalibratedDetector":
+        """`kind` is the class of a detector that is not built in."""
+        card = read_record(folder / CARD)
+        if card is None:
+            raise HaluError(f"{folder} is not a detector: it has no {CARD}. `halu export` makes one")
+        if kind is None and card["detector"] not in registry.DETECTORS:
+            raise HaluError(f"{card['detector']!r} is not a built-in detector: give its class, as --code FILE.py:CLASS")
+        kind = kind or registry.find(card["detector"])
+        if kind.name != card["detector"] or card.get("code") not in (None, registry.code_digest(kind)):
+            raise HaluError(
+                f"The class {kind.__name__} is not the code that the detector {card['detector']!r} was trained with, "
+                "so it would give other risks. Give the file as it was then, or run and export again."
+            )
+        try:
+            weights = safetensors.numpy.load((folder / WEIGHTS).read())
+        except (FileNotFoundError, safetensors.SafetensorError) as error:
+            raise HaluError(f"{folder / WEIGHTS} is missing or damaged: {error}") from error
+        detector = kind(_setup(card["setup"]), weights, **card["settings"])
+        return CalibratedDetector(
+            detector, Calibrator(**card["calibrator"]), card["threshold"], card["promise"], card["labels"]
+        )
+
+
+def _setup(record: dict[str, Any]) -> DetectorContext:
+    parts: dict[str, Any] = {
+        "model": ModelConfig(**record["model"]),
+        "prompting": Prompting(**record["prompting"]),
+        "shape": ModelInfo(**record["shape"]),
+        "layers": tuple(record["layers"]),
+    }
+    return DetectorContext(**{key: value for key, value in record.items() if key != "budgeted"} | parts)

@@ -1,0 +1,1 @@
+"""The regressions that several detectors share."""

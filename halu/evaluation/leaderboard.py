@@ -1,0 +1,103 @@
+"""Result tables. The test rows are only described here: they choose nothing, not even the winner."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from halu.evaluation.metrics import Bootstrap, interval, too_few
+from halu.evaluation.selection import Finalist, recommend, winners
+from halu.store.rows import Rows
+from halu.store.sweeps import SweepFolder
+
+METRICS = ("auroc", "auprc", "tpr_at_5", "tpr_at_10")
+
+
+def leaderboard(
+    finalists: Sequence[Finalist], test: Rows, test_scores: Sequence[pa.Table] | None = None
+) -> list[dict[str, Any]]:
+    """Return a row of test figures for each finalist, with each side's winner first.
+
+    `vs_winner` is a detector's AUROC less that winner's, on the same resamples. `test_scores` gives each finalist's
+    scores where the test rows come from another data set than it learned from.
+    """
+    labels_N, groups = test.labels, test["group"]
+    note, bootstrap = too_few(labels_N, groups), Bootstrap(groups)
+    best, by_side = recommend(finalists), winners(finalists)
+
+    def order(finalist: Finalist) -> tuple[Any, ...]:
+        return finalist.when != "before", finalist is not by_side[finalist.when].finalist, -finalist.validation_auroc
+
+    rows = []
+    winning: dict[str, np.ndarray] = {}
+    tested = zip(finalists, test_scores or [finalist.scores for finalist in finalists], strict=True)
+    for finalist, scores in sorted(tested, key=lambda pair: order(pair[0])):
+        row: dict[str, Any] = {
+            "detector": finalist.detector,
+            "when": finalist.when,
+            "winner": finalist is by_side[finalist.when].finalist,
+            "recommended": finalist is best.finalist and best.beats_chance,
+        }
+        statistics = bootstrap.ranking(labels_N, _aligned(scores, test, "score"))
+        statistics["vs_winner"] = statistics["auroc"] - winning.setdefault(finalist.when, statistics["auroc"])
+        for name, statistic in statistics.items():
+            row |= _figure(name, statistic, note)
+        row |= {"n_test": len(test), "n_test_hallucinated": int(labels_N.sum())}
+        row |= {"validation_auroc": finalist.validation_auroc, "cost_ms": 1000 * finalist.seconds_per_row}
+        row |= _per_mention(scores, test) if finalist.when == "after" and "details" in scores.column_names else {}
+        rows.append(row | {"settings": json.dumps(finalist.settings), "note": note})
+    return rows
+
+
+def grid_rows(folder: SweepFolder, test: Rows, train: Rows | None) -> list[dict[str, Any]]:
+    """A fixed grid's trials on the test rows. With `train`, a regression's MSE stands beside the constant's."""
+    labels_N, groups = test.labels, test["group"]
+    note, bootstrap = too_few(labels_N, groups), Bootstrap(groups)
+    rows = []
+    for trial in (trial for trial in folder.trials() if trial["grid"]):
+        row = {key: trial["settings"][key] for key in ("tap", "layer", "target")} | {"n_test": len(test)}
+        if trial["auroc"] is None:
+            rows.append(row | {"note": trial["state"]})
+            continue
+        scores_N = _aligned(folder.grid_scores(trial["settings"]), test, "score")
+        row |= _figure("auroc", bootstrap.ranking(labels_N, scores_N)["auroc"], note)
+        if train and row["target"] == "chair_i":
+            truth_N = np.array(test["chair_i"])
+            errors = {
+                "mse": (scores_N - truth_N) ** 2,
+                "constant_mse": (np.mean(train["chair_i"]) - truth_N) ** 2,
+            }
+            for name, errors_N in errors.items():
+                row |= _figure(name, bootstrap.mean(errors_N), note)
+        rows.append(row | {"note": note})
+    return rows
+
+
+def _per_mention(scores: pa.Table, test: Rows) -> dict[str, Any]:
+    """How well the risks of single mentions tell the invented ones."""
+    if any(mentions is None for mentions in test["mentions"]):
+        return {}
+    labels, risks, groups = [], [], []
+    for details, mentions, group in zip(
+        _aligned(scores, test, "details"), test["mentions"], test["group"], strict=True
+    ):
+        truth = {mention["start"]: mention["hallucinated"] for mention in mentions}
+        for detail in (detail for detail in details if truth.get(detail["start"]) is not None):
+            labels.append(truth[detail["start"]])
+            risks.append(detail["risk"])
+            groups.append(group)
+    if too_few(np.array(labels), groups):
+        return {}
+    return interval("mention_auroc", Bootstrap(groups).ranking(np.array(labels), np.array(risks))["auroc"])
+
+
+def _figure(name: str, statistic: np.ndarray, note: str | None) -> dict[str, Any]:
+    return dict.fromkeys((name, f"{name}_low", f"{name}_high")) if note else interval(name, statistic)
+
+
+def _aligned(scores: pa.Table, rows: Rows, column: str) -> Any:
+    by_id = dict(zip(scores["id"].to_pylist(), scores[column].to_pylist(), strict=True))
+    values = [by_id[id] for id in rows.ids]
+    return np.array(values) if column == "score" else values

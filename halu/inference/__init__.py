@@ -1,0 +1,1 @@
+"""Running a model: generating outputs, and reading their states."""

@@ -1,0 +1,1 @@
+"""The loop that trains through a frozen model, and its prefix cache."""

@@ -10,6 +10,7 @@ import tempfile
 from benchmarks.processes import watch
 from halu.datasets.sources import DataConfig, read_examples
 from halu.store.files import locate
+from halu.tasks import CAPTION
 
 FEW, MANY = 16, 750
 BATCH_SIZES, KERNELS = (FEW, 32, 64), ("sdpa", "eager")
@@ -24,7 +25,7 @@ def collect(table, count):
 
 
 def main(options):
-    files = [e.image for e in read_examples(DataConfig(options.photos), "caption", locate("."))]
+    files = [e.image for e in read_examples(DataConfig(options.photos), CAPTION, locate("."))]
     collect(options.photos, FEW)
     ours = collect(options.photos, min(options.rows or MANY, len(files)))
 

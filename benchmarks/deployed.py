@@ -12,8 +12,9 @@ from benchmarks.processes import watch
 from benchmarks.timing import timed
 from halu.datasets.images import read_image
 from halu.datasets.sources import DataConfig, read_examples
-from halu.inference.engine import Request
+from halu.inference.interfaces import Request
 from halu.store.files import locate
+from halu.tasks import CAPTION
 from tests import servers
 
 PHOTOS = 6
@@ -57,7 +58,7 @@ def over_http(folder, photos):
 
 
 def main(options):
-    examples = read_examples(DataConfig(options.photos, limit=options.rows or PHOTOS), "caption", locate("."))
+    examples = read_examples(DataConfig(options.photos, limit=options.rows or PHOTOS), CAPTION, locate("."))
     photos = [example.image for example in examples]
     with tempfile.TemporaryDirectory() as folder:
         halu.export(options.run, folder, options.store, "fusion", "before")

@@ -16,8 +16,10 @@ from benchmarks import shapes
 from benchmarks.limits import device_rates, most_tokens_per_second
 from benchmarks.timing import now, timed
 from halu.datasets.images import decode_image
-from halu.inference.engine import Engine, Request
+from halu.inference.engine import Engine
+from halu.inference.interfaces import Request
 from halu.models.config import Prompting
+from halu.tasks import QA, VQA
 from tests import tiny
 
 SHORTEST, LONGEST = 16, 256
@@ -126,7 +128,7 @@ def measure(model, count, batch_sizes, rates):
     limits = [request.limit for request in requests]
     layers = sorted({max(1, model.n_layers * quarter // 4) for quarter in range(5)})
     theirs = best_baseline(model, requests, layers, batch_sizes)
-    engine = Profiled(model, Prompting("vqa" if sees else "qa", "{question}", LONGEST))
+    engine = Profiled(model, Prompting(VQA if sees else QA, "{question}", LONGEST))
     groups = ["logits", *["vision"] * sees, *(f"states_{layer}" for layer in layers)]
     prompts = [len(engine.encode(request).ids) for request in requests]
     bounds = most_tokens_per_second(model, prompts, limits, *rates)

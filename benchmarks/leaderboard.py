@@ -24,11 +24,11 @@ def mean_of_seeds(store, runs):
     """Every seed meets the same resamples of the test groups, so the intervals are of the mean."""
     statistics, costs = defaultdict(list), defaultdict(list)
     for run in runs:
-        for sweep in run["sweeps"]:
-            test = SweepFolder(store.sweeps / sweep["folder"]).scores().filter(pc.field("split") == "test")
+        for sweep in run.sweeps:
+            test = SweepFolder(store.sweeps / sweep.folder).scores().filter(pc.field("split") == "test")
             found = Bootstrap(test["group"].to_pylist()).ranking(test["label"].to_numpy(), test["score"].to_numpy())
-            statistics[sweep["train_labels"], sweep["when"], sweep["detector"]].append(found)
-        for row in run["results"]:
+            statistics[sweep.train_labels, sweep.when, sweep.detector].append(found)
+        for row in run.results:
             costs[row["detector"], row["when"]].append(row["cost_ms"])
     means = {key: {m: np.mean([s[m] for s in seeds], axis=0) for m in seeds[0]} for key, seeds in statistics.items()}
     rows = []

@@ -1,6 +1,6 @@
-"""What Ray adds in steady state: the generating stage, beside the same shards in a plain loop.
+"""What Ray adds in steady state: the generating stage on one actor, beside the same tasks in the driver.
 
-Steady state is from the first shard's landing to the last's. These shards take seconds, where real ones take minutes.
+Steady state is from the first segment's landing to the last's.
 """
 
 import tempfile
@@ -8,33 +8,35 @@ from pathlib import Path
 
 from halu.cluster.resources import Cluster
 from halu.config.experiment import load_experiment
-from halu.pipeline.collection import plan
-from halu.pipeline.generate import GenerateShard, generate
-from halu.store.artifact import in_chunks
+from halu.pipeline.generate import GenerateWorker
+from halu.pipeline.plan import plan
+from halu.pipeline.stage import run_stage
 from halu.store.store import Store
 
-SHARDS, ROWS = 8, 48
+QUESTIONS = 384
 
 
-def steady_seconds(experiment, rows, on_ray):
+class InDriver(GenerateWorker):
+    def pool(self, cluster, tasks):
+        super().pool(cluster, tasks)
+
+
+def steady_seconds_per_row(experiment, worker):
     with tempfile.TemporaryDirectory() as folder:
         cluster = Cluster(experiment.resources, Store.open(folder))
         [collection] = plan(experiment, cluster)
         collection.ingest()
-        spec, taps = collection.spec, collection.taps
-        for artifact in (spec.generations, *taps.values()):
-            artifact.plan(lambda: in_chunks([example.id for example in collection.data.examples], rows))
-        if on_ray:
-            generate(cluster, spec, taps)
-        else:
-            list(map(GenerateShard(spec, taps), range(SHARDS)))
-        landed = [file.stat().st_mtime for file in Path(spec.generations.folder.path).glob("*.parquet")]
-        return max(landed) - min(landed)
+        index = collection.index
+        keys = index.examples["input_key"].combine_chunks()
+        run_stage(cluster, index, keys, worker(collection.spec, collection.taps))
+        stored = index.pointers["generations"]
+        first, *_, last = (Path(stored.folder.path, name).stat().st_mtime for name in stored.segments)
+        return (last - first) / (stored.segment_N > 0).sum()
 
 
 def main(options):
-    rows = options.rows or ROWS
+    rows = options.rows or QUESTIONS
     changes = ["model=HuggingFaceTB/SmolLM2-135M-Instruct", f"data.path={options.questions}", "detectors=halp"]
-    experiment = load_experiment("triviaqa", [*changes, f"data.limit={SHARDS * rows}", "resources.max_workers=1"])
-    plain, ours = (steady_seconds(experiment, rows, on_ray) for on_ray in (False, True))
-    print(f"{SHARDS - 1} shards of {rows} questions: no Ray {plain:.1f} s, Ray {ours:.1f} s, {ours / plain - 1:+.1%}")
+    experiment = load_experiment("triviaqa", [*changes, f"data.limit={rows}", "resources.max_workers=1"])
+    plain, ours = (1000 * steady_seconds_per_row(experiment, worker) for worker in (InDriver, GenerateWorker))
+    print(f"{rows} questions: no Ray {plain:.0f} ms each, Ray {ours:.0f} ms, {ours / plain - 1:+.1%}")

@@ -10,10 +10,10 @@ import transformers
 from PIL import Image
 
 from benchmarks.timing import timed
-from halu.models.config import DEFAULT_PROMPTS
+from halu.tasks import CAPTION
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PROMPT, TOKENS = DEFAULT_PROMPTS["caption"]
+PROMPT, TOKENS = CAPTION.prompt, CAPTION.max_new_tokens
 
 
 class Plain:

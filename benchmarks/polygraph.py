@@ -16,8 +16,8 @@ from benchmarks.timing import timed
 from halu.datasets.sources import DataConfig, read_examples
 from halu.detectors.baselines.consistency import Judged
 from halu.inference.samples import TEMPERATURE
-from halu.models.config import DEFAULT_PROMPTS
 from halu.store.files import locate
+from halu.tasks import QA
 
 MODEL, REPLY_START, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "The answer is", 12
 WORK = {
@@ -52,7 +52,7 @@ class Polygraph:
         self.nli = SimpleNamespace(deberta=nli, deberta_tokenizer=words, batch_size=16, device="cpu")
 
     def prompt(self, question):
-        chat = [{"role": "user", "content": DEFAULT_PROMPTS["qa"][0].format(question=question)}]
+        chat = [{"role": "user", "content": QA.prompt.format(question=question)}]
         return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) + REPLY_START
 
     def estimate(self, questions, kinds):
@@ -72,7 +72,7 @@ class Polygraph:
 
 
 def main(options):
-    questions = [e.question for e in read_examples(DataConfig(options.questions), "qa", locate("."))]
+    questions = [e.question for e in read_examples(DataConfig(options.questions), QA, locate("."))]
     polygraph = Polygraph()
     for command, (counts, batches, kinds) in WORK.items():
         times = []

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from halu.cluster.resources import Cluster
 from halu.config.experiment import load_experiment
-from halu.pipeline.collection import plan
-from halu.pipeline.run import labelled_splits
+from halu.pipeline.labelled_splits import labelled_splits
+from halu.pipeline.plan import plan
 from halu.pipeline.sweep import Sweep
 from halu.store.files import locate
 from halu.store.store import Store
@@ -19,8 +19,8 @@ def fresh_sweep(preset, changes, store, folder):
     [collection] = plan(experiment, cluster)
     collection.ingest()
     collection.collect()
-    collection.ask_more()
+    collection.run_extra_passes()
     detector_plan, splits = collection.detector_plans[-1], labelled_splits(collection, experiment.split.train_labels)
-    sweep = Sweep.of(store, detector_plan.kind, detector_plan.setup, detector_plan.search, splits)
+    sweep = Sweep.of(store, detector_plan, splits)
     cluster.light_pool(1)
     return cluster, replace(sweep, folder=SweepFolder(locate(folder)))

@@ -19,8 +19,8 @@ from halu.config.experiment import load_experiment
 from halu.detectors.base import Collapsed
 from halu.evaluation.metrics import auroc
 from halu.evaluation.selection import Finalist, recommend, winners
-from halu.pipeline.collection import plan
-from halu.pipeline.run import labelled_splits
+from halu.pipeline.labelled_splits import labelled_splits
+from halu.pipeline.plan import plan
 from halu.report.formats import render
 from halu.store.rows import HeldColumns, Rows
 from halu.store.store import Store

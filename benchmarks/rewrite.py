@@ -13,7 +13,8 @@ from halu.evaluation.metrics import Bootstrap, interval
 from halu.labels.chair import score_caption
 from halu.report.formats import render
 from halu.serving.rewrite import MENTION_THRESHOLD
-from halu.store.runs import read_run
+from halu.store.rows import StoredColumns
+from halu.store.runs import load_index, read_run
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
 
@@ -21,17 +22,19 @@ from halu.store.sweeps import SweepFolder
 def main(options):
     store = Store.open(options.store)
     run = read_run(store, options.run)
-    [sweep] = [sweep for sweep in run["sweeps"] if (sweep["detector"], sweep["when"]) == ("objects", "after")]
-    test = [row for row in SweepFolder(store.sweeps / sweep["folder"]).scores().to_pylist() if row["split"] == "test"]
-    ids, artifacts = [row["id"] for row in test], run["collections"][0]["artifacts"]
-    outputs, labels = (
-        store.artifact_named(artifacts[role]).read(ids=ids).to_pylist() for role in ("generations", "labels")
-    )
+    [sweep] = [sweep for sweep in run.sweeps if (sweep.detector, sweep.when) == ("objects", "after")]
+    test = [row for row in SweepFolder(store.sweeps / sweep.folder).scores().to_pylist() if row["split"] == "test"]
+    ids = [row["id"] for row in test]
+    index = load_index(store, run.collections[0]).select(ids)
+    outputs = [row | {"id": id} for id, row in zip(ids, index.read("generations", ["text", "token_ends"]), strict=True)]
+    labels = index.read("labels", ["present"])
     with tempfile.TemporaryDirectory() as folder:
         halu.export(options.run, folder, options.store, "objects", "after")
         guard = halu.load(folder)
-    risky = [row["id"] for row in test if any(mention["risk"] > MENTION_THRESHOLD for mention in row["details"])]
-    inputs = store.artifact_named(artifacts["inputs"]).read(["image"], risky).to_pylist()
+    risky = [row["id"] for row in test if any(mention["risk"] > MENTION_THRESHOLD for mention in row["spans"])]
+    inputs = [
+        {"id": id, "image": image} for id, image in zip(risky, StoredColumns(index).values("image", risky), strict=True)
+    ]
     guard.engine()
     rewritten = []
     seconds, _ = timed(lambda: rewritten.extend(guard.generate(inputs, "rewrite")))

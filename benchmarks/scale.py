@@ -17,11 +17,13 @@ from halu.evaluation.splits import SplitConfig, split
 from halu.features.columns import VECTOR
 from halu.models.config import ModelConfig, Prompting
 from halu.models.info import ModelInfo
-from halu.pipeline.sweep import LabelledSplits, Sweep
-from halu.store.artifact import in_chunks
-from halu.store.parquet import to_table
+from halu.pipeline.detector_plans import DetectorPlan
+from halu.pipeline.labelled_splits import LabelledSplits
+from halu.pipeline.sweep import Sweep
+from halu.store.index import ExampleIndex
 from halu.store.rows import StoredColumns
 from halu.store.store import Store
+from halu.tasks import QA
 from tests import tiny
 
 WIDE_ROWS, WIDTH = 40_000, 5120
@@ -49,25 +51,25 @@ def wide_trial(folder):
         list(map(str, range(WIDE_ROWS))),
     )
     schema = pa.schema({"hallucinated": pa.bool_(), **dict.fromkeys(COLUMNS, VECTOR)})
-    artifact = store.artifact("wide", {})
-    artifact.plan(lambda: in_chunks(ids, 1024))
-    for shard, own in enumerate(artifact.shards):
+    artifact = store.artifact("wide", 1, schema)
+    for own in (ids[at : at + 1024] for at in range(0, WIDE_ROWS, 1024)):
         states = random.standard_normal((len(own), WIDTH), np.float32)
         rows = [
-            {"id": id, "hallucinated": bool(x[:64].sum() > 0), **dict.fromkeys(COLUMNS, x)}
+            {"key": id, "hallucinated": bool(x[:64].sum() > 0), **dict.fromkeys(COLUMNS, x)}
             for id, x in zip(own, states, strict=True)
         ]
-        artifact.write(shard, to_table(rows, schema))
-    setup = DetectorContext(
-        ModelConfig("wide"), Prompting("qa", "", 1), ModelInfo("wide", 40, WIDTH, 0), (20,), "before"
-    )
+        artifact.append(rows)
+    index = ExampleIndex(pa.table({"id": ids, "group": ids}), {"wide": artifact.find(pa.array(ids))})
+    setup = DetectorContext(ModelConfig("wide"), Prompting(QA, "", 1), ModelInfo("wide", 40, WIDTH, 0), (20,), "before")
     splits = LabelledSplits(
-        StoredColumns(dict.fromkeys(schema.names, artifact)),
+        StoredColumns(index),
         split({id: id for id in ids}, SplitConfig(), 0),
         "",
         "",
     )
-    sweep = Sweep.of(store, Halp, setup, search_for(Halp, setup, SweepConfig(), on_gpu=False), splits)
+    sweep = Sweep.of(
+        store, DetectorPlan(Halp, setup, search_for(Halp, setup, SweepConfig(trials=0), on_gpu=False)), splits
+    )
     outcome, before = {}, psutil.Process().io_counters().read_chars
     seconds, _ = timed(lambda: outcome.update(sweep.run_trial({"tap": "query", "layer": 20, "epochs": 1})))
     read, stored = psutil.Process().io_counters().read_chars - before, sum(artifact.folder.files().values())
@@ -80,7 +82,7 @@ def wide_trial(folder):
 def main(options):
     with tempfile.TemporaryDirectory() as name:
         tiny.save("llama", Path(name, "model"))
-        # The first run also reads the model's shape, for which the driver imports torch.
-        for count in (100, 10_000, 100_000):
+        # Each run has the examples of the one before, which it finds in the store. The first shows the start-up.
+        for count in (100, 10_000, 11_000, 100_000):
             collect(Path(name), count)
         wide_trial(Path(name))

@@ -7,10 +7,12 @@ from benchmarks.plain_captions import MODEL
 from benchmarks.timing import timed
 from halu.datasets.images import read_image
 from halu.datasets.sources import DataConfig, read_examples
-from halu.inference.engine import Engine, Request
-from halu.models.config import DEFAULT_PROMPTS, ModelConfig, Prompting
+from halu.inference.engine import Engine
+from halu.inference.interfaces import Request
+from halu.models.config import ModelConfig, Prompting
 from halu.models.model import load_model
 from halu.store.files import locate
+from halu.tasks import CAPTION, QA, VQA
 
 OBJECTS = ("person", "dog", "car", "chair", "bottle", "dining table")
 PHOTOS, PASSAGES, LONG_PASSAGES = 3, 12, 4
@@ -34,15 +36,15 @@ def compare(title, model, prompting, requests):
 
 
 def main(options):
-    photos = read_examples(DataConfig(options.photos, limit=options.rows or PHOTOS), "caption", locate("."))
+    photos = read_examples(DataConfig(options.photos, limit=options.rows or PHOTOS), CAPTION, locate("."))
     requests = [
         Request(f"{photo.id} {name}", read_image(photo.image), f"Is there a {name} in the image?")
         for photo, name in itertools.product(photos, OBJECTS)
     ]
     model = load_model(ModelConfig(MODEL, processor={"do_image_splitting": False}))
-    compare(f"{len(photos)} photos", model, Prompting("vqa", *DEFAULT_PROMPTS["vqa"]), requests)
+    compare(f"{len(photos)} photos", model, Prompting(VQA, VQA.prompt, VQA.max_new_tokens), requests)
 
-    examples = read_examples(DataConfig(options.passages), "qa", locate("."))
+    examples = read_examples(DataConfig(options.passages), QA, locate("."))
     passages = list(dict.fromkeys(example.context for example in examples))
     model = load_model(ModelConfig("HuggingFaceTB/SmolLM2-135M-Instruct"))
     longest = sorted(passages, key=len)[-LONG_PASSAGES:]
@@ -51,5 +53,5 @@ def main(options):
         contexts = [passage for passage in chosen for _ in OBJECTS]
         requests = [Request(e.id, question=e.question, context=c) for e, c in zip(examples, contexts, strict=False)]
         tokens = statistics.mean(len(model.tokenize(passage)) for passage in chosen)
-        prompting = Prompting("qa", DEFAULT_PROMPTS["qa"][0], 12, "The answer is")
+        prompting = Prompting(QA, QA.prompt, 12, "The answer is")
         compare(f"{len(chosen)} passages of {tokens:.0f} tokens", model, prompting, requests)

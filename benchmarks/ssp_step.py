@@ -10,11 +10,12 @@ from benchmarks.literal_ssp import literal_losses
 from benchmarks.timing import timed
 from halu.detectors.base import DetectorContext
 from halu.detectors.ssp import Ssp
-from halu.detectors.through_model import TrainingContext
 from halu.inference.engine import Engine
 from halu.models.config import ModelConfig, Prompting
 from halu.models.info import ModelInfo
 from halu.store.rows import HeldColumns, Rows
+from halu.tasks import QA, VQA
+from halu.training.context import TrainingContext
 from tests import tiny
 
 BATCH = 4
@@ -39,7 +40,7 @@ def examples(model, count, prefix_tokens, answer_tokens):
 
 def steps(model, rows, literal, cache_gb=8.0):
     """Each step's seconds and peak memory, round and round the rows, after an epoch that fills the caches."""
-    prompting = Prompting("vqa" if model.family.sees_images else "qa", "{question}", 96)
+    prompting = Prompting(VQA if model.family.sees_images else QA, "{question}", 96)
     shape = ModelInfo("random", model.n_layers, model.text_config.hidden_size, 0)
     detector = Ssp(DetectorContext(ModelConfig("random"), prompting, shape, ()))
     training = TrainingContext.on(Engine(model, prompting), cache_gb)

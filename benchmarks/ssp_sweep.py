@@ -11,7 +11,7 @@ from benchmarks.prepared import fresh_sweep
 from benchmarks.timing import timed
 from halu.cluster.train import plan_training
 from halu.cluster.tune import run_trials
-from halu.detectors.through_model import TrainingContext
+from halu.training.context import TrainingContext
 
 TRIALS, LABELS, EPOCHS, TIMED_STEPS = 16, 32, 4, 3
 
@@ -19,7 +19,7 @@ TRIALS, LABELS, EPOCHS, TIMED_STEPS = 16, 32, 4, 3
 def literal_seconds(sweep):
     """Of one trial at half depth: every step, and every look at the validation rows."""
     detector, rows = sweep.make(sweep.search.grid[0]), sweep.splits.rows("train")
-    training = TrainingContext.load(sweep.setup, sweep.setup.model_info.n_layers)
+    training = TrainingContext.load(sweep.setup.model, sweep.setup.prompting, sweep.setup.model_info.n_layers)
     learner, size = detector.build(training), detector.batch_size
     batches = [rows.take(range(at * size, (at + 1) * size)) for at in range(TIMED_STEPS)]
 

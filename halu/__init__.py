@@ -2,8 +2,8 @@
 
 from halu.errors import HaluError
 
-__version__ = "0.2.1"
-__all__ = ["HaluError", "export", "load", "results", "run"]
+__version__ = "0.3.0"
+__all__ = ["HaluError", "export", "load", "results", "run", "table"]
 
 
 def __getattr__(name: str) -> object:

@@ -1,7 +1,7 @@
 """What the command line does, for Python. These are `halu.run`, `halu.results` and so on."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from halu.errors import HaluError
@@ -19,14 +19,17 @@ Path = str | os.PathLike[str]
 
 
 def run(
-    experiment: Path | Mapping[str, Any] | None = None, store: Path | None = None, **settings: Any
+    experiment: Path | Mapping[str, Any] | None = None,
+    store: Path | None = None,
+    verbose: bool = False,
+    **settings: Any,
 ) -> "pd.DataFrame":
     """Run a preset, a YAML file or a dictionary, and return its results. A setting's key may be dotted."""
     from halu.config.experiment import load_experiment
     from halu.pipeline.run import run_experiment
 
     loaded = load_experiment(experiment, list(settings.items()))
-    run_experiment(loaded, Store.open(store, write=True))
+    run_experiment(loaded, Store.open(store, write=True), verbose=verbose)
     return results(loaded.name, store)
 
 
@@ -36,6 +39,17 @@ def results(name: str, store: Path | None = None, trials: bool = False, grid: bo
 
     opened = Store.open(store)
     return pd.DataFrame(result_rows(opened, read_run(opened, name), trials, grid))
+
+
+def table(name: str, store: Path | None = None, taps: str | Sequence[str] = ()) -> "pd.DataFrame":
+    """Return a run's examples: `id`, `group`, `split`, `output`, `hallucinated`, and the stored columns `taps`.
+
+    A tap such as `query_15` holds an array in each row. A value is missing where an example is bad or has no label.
+    """
+    from halu.report.example_table import example_table
+
+    opened = Store.open(store)
+    return example_table(opened, read_run(opened, name), [taps] if isinstance(taps, str) else taps).to_pandas()
 
 
 def export(

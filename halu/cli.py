@@ -9,10 +9,13 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from halu import __version__
 from halu.errors import HaluError
+
+if TYPE_CHECKING:
+    from halu.store.run_record import RunRecord
 
 FORMATS = ("table", "csv", "json", "markdown", "latex", "parquet")
 
@@ -88,6 +91,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             help="a preset or a YAML file ($HALU_EXPERIMENT, else demo), and changes to it",
         )
         flow.add_argument("--dry-run", action="store_true", help="show the stages and what they need; load no weights")
+        flow.add_argument("--verbose", action="store_true", help="also print Ray's and the workers' logs")
 
     results = command("results", _results, "print a run's finalists")
     results.add_argument("name")
@@ -96,6 +100,12 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     which.add_argument("--grid", action="store_true", help="HALP's layer-by-tap grid, which chooses nothing")
     which.add_argument("--paper", action="store_true", help="the same figures, laid out as the papers' tables")
     results.add_argument("--latest", action="store_true", help="an unfinished attempt, though an earlier one finished")
+
+    table = command("table", _table, "print a run's examples with their outputs, labels and split")
+    table.add_argument("name")
+    table.add_argument(
+        "--taps", nargs="+", default=[], metavar="COLUMN", help="stored columns to add, such as query_15"
+    )
 
     report = command("report", _report, "write a run's report as one HTML page", table=False)
     report.add_argument("name")
@@ -172,9 +182,11 @@ def _run(options: Any) -> None:
 
         _print(stages(experiment, store), options.format)
     elif options.name_of_command == "collect":
-        _print(summary_rows(run_experiment(experiment, store, collect_only=True)), options.format)
+        _print(
+            summary_rows(run_experiment(experiment, store, collect_only=True, verbose=options.verbose)), options.format
+        )
     else:
-        _print(result_rows(store, run_experiment(experiment, store)), options.format)
+        _print(result_rows(store, run_experiment(experiment, store, verbose=options.verbose)), options.format)
 
 
 def _results(options: Any) -> None:
@@ -186,12 +198,12 @@ def _results(options: Any) -> None:
     store = Store.open(options.store)
     run, latest = (read_run(store, options.name, latest) for latest in (options.latest, True))
     rows = result_rows(store, run, options.trials, options.grid)
-    if run["state"] != "complete" and not rows:
+    if run.state != "complete" and not rows:
         raise HaluError(_no_results(run))
-    if run["state"] != "complete":
-        _say(f"{options.name} is not finished ({run['state']}): these are its results so far.")
-    elif latest["state"] != "complete":
-        _say(f"These are the last finished results. --latest shows a later attempt ({latest['state']}).")
+    if run.state != "complete":
+        _say(f"{options.name} is not finished ({run.state}): these are its results so far.")
+    elif latest.state != "complete":
+        _say(f"These are the last finished results. --latest shows a later attempt ({latest.state}).")
     if not options.paper:
         _print(rows, options.format)
         return
@@ -203,14 +215,29 @@ def _results(options: Any) -> None:
         print(flush=True)
 
 
-def _no_results(run: dict[str, Any]) -> str:
-    name = f'Run "{run["name"]}"'
-    if run["state"] == "collected":
+def _no_results(run: "RunRecord") -> str:
+    name = f'Run "{run.name}"'
+    if run.state == "collected":
         return f"{name} was only collected, so it has no results. Run `halu run` with the same experiment to get them."
     return (
-        f"{name} has no such results yet: it is still {run['state']}, or it failed or was stopped at that stage. "
+        f"{name} has no such results yet: it is still {run.state}, or it failed or was stopped at that stage. "
         "Unless it is still running, run the same `halu run` again, which keeps finished work and shows any error."
     )
+
+
+def _table(options: Any) -> None:
+    from halu.report.example_table import example_table
+    from halu.store.parquet import to_parquet
+    from halu.store.runs import read_run
+    from halu.store.store import Store
+
+    _check_printable(options.format)
+    store = Store.open(options.store)
+    table = example_table(store, read_run(store, options.name), options.taps)
+    if options.format == "parquet":
+        sys.stdout.buffer.write(to_parquet(table))
+    else:
+        _print(table.to_pylist(), options.format)
 
 
 def _report(options: Any) -> None:
@@ -350,7 +377,7 @@ def _ls(options: Any) -> None:
     from halu.store.store import Store
     from halu.store.upkeep import inventory
 
-    _print(inventory(Store.open(options.store)), options.format)
+    _print([entry.row for entry in inventory(Store.open(options.store))], options.format)
 
 
 def _gc(options: Any) -> None:
@@ -358,9 +385,9 @@ def _gc(options: Any) -> None:
     from halu.store.store import Store
 
     store = Store.open(options.store, write=options.delete)
-    rows = upkeep.unused(store)
-    _print(rows, options.format)
-    for row in rows if options.delete else ():
-        upkeep.delete(store, row)
-    size = f"{len(rows)} folders, {sum(row['megabytes'] for row in rows):.1f} MB"
+    entries = upkeep.unused(store)
+    _print(rows := [entry.row for entry in entries], options.format)
+    for entry in entries if options.delete else ():
+        entry.delete()
+    size = f"{len(rows)} entries, {sum(row['megabytes'] for row in rows):.1f} MB"
     _say(f"Deleted {size}." if options.delete else f"No run uses {size}. --delete removes them.")

@@ -6,16 +6,17 @@ from halu.detectors.base import DetectorContext
 from halu.models.config import ModelConfig, Prompting, resolve_revision
 from halu.models.info import read_model_info
 from halu.store.rows import HeldColumns, Rows
+from halu.tasks import CAPTION, QA, VQA
 from tests import tiny
 
 
 def setup_for(folder, task=None, **changes):
     model = ModelConfig(folder, dtype="float32")
     model_info = read_model_info(model)
-    task = task or ("vqa" if model_info.sees_images else "qa")
-    prompting = Prompting(task, "what is in the image" if task == "caption" else "{question}", 10)
+    task = task or (VQA if model_info.sees_images else QA)
+    prompting = Prompting(task, "what is in the image" if task is CAPTION else "{question}", 10)
     setup = DetectorContext(replace(model, revision=resolve_revision(model)), prompting, model_info, (1, 2, 3, 4))
-    return replace(setup, has_chair=task == "caption", **changes)
+    return replace(setup, labelled_spans=task.span_kind, **changes)
 
 
 def answered(setup, count):

@@ -156,7 +156,7 @@ class Cluster:
             for node in nodes:
                 there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
                 if not ray.get(sees.options(scheduling_strategy=there).remote()):
-                    raise HaluError(unshared(self.store, node["NodeManagerAddress"]))
+                    raise HaluError(unshared_store_message(self.store, node["NodeManagerAddress"]))
         finally:
             probe.delete()
 
@@ -174,5 +174,5 @@ def _autoscaled_groups() -> list[tuple[int, dict[str, float]]]:
     ]
 
 
-def unshared(store: Store, node: str) -> str:
+def unshared_store_message(store: Store, node: str) -> str:
     return f"node {node} does not see the store {store.root}: use an s3:// store, or a folder that all nodes mount"

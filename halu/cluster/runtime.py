@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from halu.cluster import ray_internals
+from halu.cluster.logs import capture_logger, log_worker_output
 from halu.errors import HaluError
 
 QUIET = {
@@ -52,14 +54,13 @@ def connect() -> Any:
     if ray.is_initialized():
         return ray
     warnings.filterwarnings("ignore", module=r"ray\.")
-    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    options: dict[str, Any] = {"logging_level": logging.ERROR}
     if embedded:
-        # In case the program had imported ray already.
-        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+        ray_internals.keep_nodes_on_loopback()
         worker_home = {"env_vars": {"HOME": str(Path.home())}}
         with _home_that_knows_no_cloud(), _core_silenced():
             ray.init(address="local", include_dashboard=False, runtime_env=worker_home, **options)
-        return ray
+        return _with_logs_captured(ray)
     inherited = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
     settings = {name: os.environ[name] for name in FORWARDED if name in os.environ and name not in inherited}
     try:
@@ -70,6 +71,12 @@ def connect() -> Any:
             ray.init(runtime_env={"env_vars": settings}, **options)
     except OSError as error:
         raise HaluError(f"cannot reach Ray at {os.environ['RAY_ADDRESS']}: {error}") from error
+    return _with_logs_captured(ray)
+
+
+def _with_logs_captured(ray: Any) -> Any:
+    capture_logger("ray")
+    ray_internals.redirect_worker_output(log_worker_output)
     return ray
 
 

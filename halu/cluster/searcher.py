@@ -12,8 +12,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
+from halu.cluster.tunable import Tunable
 from halu.detectors.base import Space
-from halu.pipeline.sweep import Sweep
 
 # Ray Tune and Optuna want a number from every trial.
 FAILED_AUROC = 0.0
@@ -22,7 +22,7 @@ FAILED_AUROC = 0.0
 class SweepSearcher(Searcher):
     """Trial numbers start with each sweep's fixed grid. Optuna draws the rest, having seen the grid's results."""
 
-    def __init__(self, sweeps: Sequence[Sweep]) -> None:
+    def __init__(self, sweeps: Sequence[Tunable]) -> None:
         super().__init__(metric="auroc", mode="max")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.sweeps, self.studies = sweeps, []

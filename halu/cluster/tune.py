@@ -1,20 +1,19 @@
 """Running sweeps with Ray Tune, and fitting their finalists."""
 
-import contextlib
-import io
-import logging
 import sys
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from halu.cluster.data import run_functions
+from halu.cluster.logs import capture_logger, captured_stdout
 from halu.cluster.resources import Cluster, Pool
 from halu.cluster.runtime import connect, worker_errors
-from halu.cluster.train import TrainingPlan, outcome_of, plan_training, train_on_ray
-from halu.detectors.registry import is_built_in
-from halu.pipeline.sweep import Sweep
-from halu.progress import bar, say
+from halu.cluster.train import outcome_of, train_on_ray
+from halu.cluster.training_plan import TrainingPlan
+from halu.cluster.tunable import Tunable
+from halu.progress import bar
 
 RETRIES = 3
 
@@ -22,38 +21,20 @@ _held: dict[str, Any] = {}
 """What a reused actor keeps from trial to trial: the columns that it has read, and its loaded model."""
 
 
-def run_sweeps(cluster: Cluster, sweeps: Sequence[Sweep]) -> Iterator[None]:
-    """Give every sweep a finalist. Yields after the quick ones, and after each slow one."""
-    todo = [sweep for sweep in sweeps if sweep.folder.finalist() is None]
-    for sweep in todo:
-        if not is_built_in(sweep.kind):
-            connect().cloudpickle.register_pickle_by_value(sys.modules[sweep.kind.__module__])
-    if light := [sweep for sweep in todo if not sweep.through_model]:
-        run_trials(cluster, [sweep for sweep in light if sweep.has_choices], None)
-        _fit_finalists(cluster, light)
-    yield
-    for sweep in (sweep for sweep in todo if sweep.through_model):
-        if sweep.has_choices:
-            run_trials(cluster, [sweep], plan_training(cluster, sweep, sweep.depth))
-        settings = sweep.best_settings()
-        plan = plan_training(cluster, sweep, sweep.make(settings).depth)
-        say(f"{sweep.title}: final fit on Ray Train, {plan}")
-        train_on_ray(sweep, settings, plan, final=True)
-        yield
+def send_by_value(kind: type) -> None:
+    """Have a user's class pickled with its code, since the workers cannot import the file that it came from."""
+    connect().cloudpickle.register_pickle_by_value(sys.modules[kind.__module__])
 
 
-def _fit_finalists(cluster: Cluster, sweeps: Sequence[Sweep]) -> None:
-    cluster.light_pool(len(sweeps))
-    ray = connect()
-    fit = ray.remote(num_cpus=1, max_retries=RETRIES)(Sweep.fit_finalist)
-    pending = [fit.remote(sweep) for sweep in sweeps]
-    with bar("finalists", len(sweeps), unit="detector") as progress, worker_errors():
-        while pending:
-            done, pending = ray.wait(pending)
-            progress.update(len(ray.get(done)))
+def fit_finalists(cluster: Cluster, sweeps: Sequence[Tunable]) -> None:
+    """Fit the finalists of detectors that read stored columns, side by side."""
+    pool = cluster.light_pool(len(sweeps))
+    with bar("finalists", len(sweeps), unit="detector") as progress:
+        for _ in run_functions([(sweep.fit_finalist, pool) for sweep in sweeps]):
+            progress.update()
 
 
-def run_trials(cluster: Cluster, sweeps: Sequence[Sweep], plan: TrainingPlan | None) -> None:
+def run_trials(cluster: Cluster, sweeps: Sequence[Tunable], plan: TrainingPlan | None) -> None:
     """The trials that the store lacks. `plan` is for a sweep that trains through the model."""
     if not sweeps:
         return
@@ -100,15 +81,14 @@ def run_trials(cluster: Cluster, sweeps: Sequence[Sweep], plan: TrainingPlan | N
             verbose=0,
         ),
     )
-    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    # Standard output is for data, and Tune prints there whatever its verbosity.
-    with progress, contextlib.redirect_stdout(io.StringIO()), worker_errors():
+    capture_logger("ray.tune")
+    with progress, captured_stdout(), worker_errors():
         for error in tuner.fit().errors:
             raise error
 
 
 def _trial_resources(
-    cluster: Cluster, sweep: Sweep, plan: TrainingPlan | None, count: int
+    cluster: Cluster, sweep: Tunable, plan: TrainingPlan | None, count: int
 ) -> tuple[Pool, dict[str, float]]:
     if plan is None:
         return cluster.light_pool(count), {"CPU": 1}
@@ -120,7 +100,7 @@ def _trial_resources(
     return pool, {"CPU": pool.cpus, "GPU": pool.gpus}
 
 
-def _trial(config: dict[str, Any], name: str, sweeps: Sequence[Sweep], plan: TrainingPlan | None) -> None:
+def _trial(config: dict[str, Any], name: str, sweeps: Sequence[Tunable], plan: TrainingPlan | None) -> None:
     from ray import tune
 
     if _held.get("name") != name:
@@ -133,17 +113,19 @@ def _trial(config: dict[str, Any], name: str, sweeps: Sequence[Sweep], plan: Tra
         tune.report({"auroc": outcome["auroc"] or 0.0, "outcome": timed})
 
 
-def _outcomes(sweep: Sweep, settings: dict[str, Any], plan: TrainingPlan | None) -> Iterator[dict[str, Any]]:
+def _outcomes(sweep: Tunable, settings: dict[str, Any], plan: TrainingPlan | None) -> Iterator[dict[str, Any]]:
     if plan is None:
         yield sweep.run_trial(settings)
     elif plan.zero == 3:
         yield train_on_ray(sweep, settings, plan, final=False)
     else:
-        from halu.detectors.through_model import TrainingContext
+        from halu.training.context import TrainingContext
 
         if "training" not in _held:
-            _held["training"] = TrainingContext.load(sweep.setup, sweep.depth, plan.cache_gb)
+            _held["training"] = TrainingContext.load(
+                sweep.setup.model, sweep.setup.prompting, sweep.depth, plan.cache_gb
+            )
         detector = sweep.make(settings)
         detector.training = _held["training"]
-        for progress in detector.train(sweep.splits.rows("train"), sweep.splits.rows("validation")):
+        for progress in detector.train(sweep.rows("train"), sweep.rows("validation")):
             yield outcome_of(detector, progress)

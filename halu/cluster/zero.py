@@ -11,11 +11,11 @@ import torch
 import torch.distributed
 from torch import Tensor, nn
 
-from halu.cluster.train import TrainingPlan
+from halu.cluster.training_plan import TrainingPlan
 from halu.detectors.base import DetectorContext
-from halu.detectors.through_model import DistributedStrategy, TrainingContext
 from halu.inference.engine import Engine
 from halu.models.model import load_model
+from halu.training.context import DistributedStrategy, TrainingContext
 
 # DeepSpeed clips gradients at 1.0 unless told not to.
 COMMON = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0, "steps_per_print": 1 << 30}

@@ -19,9 +19,10 @@ from halu.datasets.sources import DataConfig
 from halu.errors import HaluError
 from halu.evaluation.splits import SplitConfig
 from halu.labels.rules import LabelConfig
-from halu.models.config import ModelConfig, Task
+from halu.models.config import ModelConfig
 from halu.store.files import Location, locate
 from halu.store.runs import RUN_NAME
+from halu.tasks import TASKS
 
 PRESETS = Path(__file__).parent.parent / "presets"
 MAX_FILE_BYTES = 1 << 20
@@ -29,6 +30,11 @@ MAX_NESTING, MAX_VALUES = 16, 20_000
 SHORT_FORMS = {"model": "name", "data": "path"}
 # These are taken as typed: a prompt may hold colons and braces, and a revision may be all digits.
 TEXT_KEYS = ("name", "prompt", "reply_start", "revision", "path", "images")
+
+if typing.TYPE_CHECKING:
+    TaskName = str
+else:
+    TaskName = Literal[*TASKS]
 
 
 def _as_list(value: Any) -> Any:
@@ -48,7 +54,7 @@ class Experiment(BaseModel):
 
     name: str = Field(pattern=f"^{RUN_NAME}$")
     model: Annotated[list[ModelConfig], BeforeValidator(_as_list), Field(min_length=1)]
-    task: Task | None = None
+    task: TaskName | None = None
     """Left out: `caption` for a model that sees images, else `qa`."""
     prompt: str | None = None
     max_new_tokens: int | None = Field(None, ge=1, le=8192)

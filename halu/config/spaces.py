@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-from halu.detectors.base import Detector, DetectorContext, Settings, Space
+from halu.cluster.tunable import Search
+from halu.detectors.base import Detector, DetectorContext
 from halu.errors import HaluError
 
 PACKAGE = Path(__file__).parent.parent
@@ -26,15 +27,6 @@ class SweepConfig:
     """Held fixed, and so taken out of the space."""
     final: dict[str, Any] = field(default_factory=dict)
     """Changed for the winner's final fit, such as a higher `max_steps`."""
-
-
-@dataclass(frozen=True)
-class Search:
-    grid: list[Settings]
-    space: Space
-    trials: int
-    fixed: Settings
-    final: Settings
 
 
 def search_for(kind: type[Detector], setup: DetectorContext, config: SweepConfig, on_gpu: bool) -> Search:
@@ -70,11 +62,6 @@ def boundary_configs(kind: type[Detector], setup: DetectorContext, search: Searc
                 f"{kind.name}: layer {asked} is out of range: the model has 1 to {setup.model_info.n_layers}"
             )
     return detectors
-
-
-def deepest(kind: type[Detector], setup: DetectorContext, search: Search) -> int:
-    """The most decoder layers that a trial runs: none, for a detector that reads stored columns."""
-    return max(getattr(detector, "depth", 0) for detector in boundary_configs(kind, setup, search))
 
 
 def _resolve(where: str, value: Any, setup: DetectorContext) -> Any:

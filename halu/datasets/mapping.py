@@ -9,18 +9,15 @@ from halu.datasets.cells import Row
 from halu.datasets.tables import Table, column_name
 from halu.errors import HaluError
 from halu.progress import say
+from halu.tasks import TASKS, Task
 
 LABELS = ("hallucinated", "not_hallucinated")
-_ALWAYS = ("id", "group", "output", *LABELS)
-_OF_QUESTIONS = (*_ALWAYS, "context", "answers", "wrong_answers")
-REQUIRED = {"caption": ("image",), "qa": ("question",), "vqa": ("image", "question")}
-OPTIONAL = {"caption": (*_ALWAYS, "objects"), "qa": _OF_QUESTIONS, "vqa": _OF_QUESTIONS}
-_ANY_TASK = {name for names in (*REQUIRED.values(), *OPTIONAL.values()) for name in names}
+_ANY_TASK = {name for task in TASKS.values() for name in task.columns}
 
 
-def checked_settings(columns: Mapping[str, str | None], task: str) -> dict[str, str | None]:
+def checked_settings(columns: Mapping[str, str | None], task: Task) -> dict[str, str | None]:
     """Return `data.columns` with both sides as `column_name` gives them. Refuse a field that the task lacks."""
-    fields = (*REQUIRED[task], *OPTIONAL[task])
+    fields = task.columns
     settings: dict[str, str | None] = {}
     for key, column in columns.items():
         name = column_name(key)
@@ -30,7 +27,7 @@ def checked_settings(columns: Mapping[str, str | None], task: str) -> dict[str, 
                 hint = f"halu's name comes first: write {_setting(column_name(column), key)}."
             else:
                 hint = f"Did you mean {near[0]!r}?" if near else f"Choose from {', '.join(fields)}."
-            raise HaluError(f"data.columns names {key!r}, which is not a column of the task {task!r}. {hint}")
+            raise HaluError(f"data.columns names {key!r}, which is not a column of the task {task.name!r}. {hint}")
         if column is not None and not column.strip():
             raise HaluError(f"data.columns.{name} is empty. Give the name of a column, or null for none.")
         settings[name] = column and column_name(column)
@@ -48,7 +45,7 @@ class ColumnMapping:
     `checked_settings`. Pass every row to `include`, since a later row of a JSON file may bring new columns.
     """
 
-    def __init__(self, table: Table, task: str, settings: Mapping[str, str | None]) -> None:
+    def __init__(self, table: Table, task: Task, settings: Mapping[str, str | None]) -> None:
         self._table, self._task, self._settings = table, task, settings
         self._seen: dict[str, None] = {"": None}
         self._ignored: list[str] = []
@@ -100,7 +97,7 @@ class ColumnMapping:
         self._seen |= dict.fromkeys(name for row in rows for name in row.cells)
         # A column that serves as the id or the group still has its own meaning too.
         taken = {column for name, column in settings.items() if name not in ("id", "group")}
-        own = [name for name in (*REQUIRED[task], *OPTIONAL[task]) if name not in settings and name not in taken]
+        own = [name for name in task.columns if name not in settings and name not in taken]
         self.sources = {name: name for name in own if name in self._seen}
         self.sources |= {name: column for name, column in settings.items() if column}
         used = {"", *self.sources.values(), *table.converted}
@@ -109,17 +106,17 @@ class ColumnMapping:
             self._find_label(unread, rows)
         if all(label in self.sources for label in LABELS):
             raise HaluError(f"{table.file}: the table has both 'hallucinated' and 'not_hallucinated'. Remove one.")
-        if task != "caption" and "answer" in unread and self._is_open("answers") and self._is_open("output"):
+        if "answers" in task.columns and "answer" in unread and self._is_open("answers") and self._is_open("output"):
             raise HaluError(
                 f"{table.file}: the column 'answer' can mean two things. Rename it 'output' if a model gave these "
                 "answers, or 'answers' if they are the right ones. To leave the file as it is, set "
                 "data.columns.output=answer or data.columns.answers=answer."
             )
-        for name in REQUIRED[task]:
+        for name in task.required_columns:
             if name not in self.sources and (name in settings or name in taken):
-                raise HaluError(f"The task {task!r} needs a {name}. Set data.columns.{name} to the column for it.")
-        required = [name for name in REQUIRED[task] if name not in self.sources]
-        optional = [name for name in OPTIONAL[task] if self._is_open(name) and name not in LABELS]
+                raise HaluError(f"The task {task.name!r} needs a {name}. Set data.columns.{name} to the column for it.")
+        required = [name for name in task.required_columns if name not in self.sources]
+        optional = [name for name in task.optional_columns if self._is_open(name) and name not in LABELS]
         table.check_columns(required, (), unread, self._remedy)
         self._check_texts(unread, rows)
         table.check_columns((), optional, unread, self._remedy)
@@ -188,13 +185,13 @@ class ColumnMapping:
 
     def _is_open(self, name: str) -> bool:
         """Tell whether the task has this field, and neither a column nor a setting has settled it."""
-        return name in OPTIONAL[self._task] and name not in self.sources and name not in self._settings
+        return name in self._task.optional_columns and name not in self.sources and name not in self._settings
 
     def _resembles(self, column: str, name: str) -> bool:
         """Tell whether a column's name is another one for the field `name`."""
         spelling = self._table.spelling(column)
         if name == "output":
-            return synonyms.looks_like_output(spelling, of_picture=self._task == "caption")
+            return synonyms.looks_like_output(spelling, of_picture=not self._task.takes_question)
         if name == "context":
             return synonyms.looks_like_passage(spelling)
         return name in LABELS and synonyms.means_hallucinated(spelling)
@@ -204,7 +201,7 @@ class ColumnMapping:
         return logged or "output" in self.sources
 
     def _remedy(self, name: str, column: str) -> str:
-        ignore = f" To ignore it, set data.columns.{name}=null." * (name in OPTIONAL[self._task])
+        ignore = f" To ignore it, set data.columns.{name}=null." * (name in self._task.optional_columns)
         return f" To leave the file as it is, set {self._setting(name, column or 'COLUMN')}.{ignore}"
 
     def _setting(self, name: str, column: str) -> str:

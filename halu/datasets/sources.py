@@ -9,12 +9,13 @@ from itertools import islice
 from halu.datasets import benchmarks, coco
 from halu.datasets.example import Example
 from halu.datasets.images import PICTURE_SUFFIXES
-from halu.datasets.mapping import OPTIONAL, REQUIRED, checked_settings
+from halu.datasets.mapping import checked_settings
 from halu.datasets.table_examples import table_examples
 from halu.datasets.tables import Table, json_document, json_table, read_table
 from halu.datasets.text import JSON_SUFFIXES, suffix
 from halu.errors import HaluError
 from halu.store.files import Location, locate
+from halu.tasks import CAPTION, QA, VQA, Task
 
 DEMO_SCENES = 120
 HOMES = {
@@ -25,7 +26,7 @@ HOMES = {
     "tydiqa": "https://storage.googleapis.com/tydiqa/v1.1/tydiqa-goldp-v1.1-train.json",
     "nq-open": "https://raw.githubusercontent.com/google-research-datasets/natural-questions/master/nq_open/NQ-open.dev.jsonl",
 }
-SOURCES = dict.fromkeys(HOMES, "qa") | {"coco": "caption", "demo": "caption"}
+SOURCES = dict.fromkeys(HOMES, QA) | {"coco": CAPTION, "demo": CAPTION}
 """The task that each source is for."""
 
 
@@ -49,7 +50,7 @@ class DataConfig:
     """The table's name for each of halu's columns that it calls otherwise. None says that it has no such column."""
 
 
-def iter_examples(config: DataConfig, task: str, downloads: Location) -> Iterator[Example]:
+def iter_examples(config: DataConfig, task: Task, downloads: Location) -> Iterator[Example]:
     """Yield at least one example, each with its own id. No picture is opened, and ground truth may be absent.
 
     JSON Lines, CSV, TSV and Parquet are read a few rows at a time, and no further than `config.limit`. So a bad
@@ -57,11 +58,9 @@ def iter_examples(config: DataConfig, task: str, downloads: Location) -> Iterato
 
     Args:
         config: Which data to read.
-        task: `caption`, `qa` or `vqa`, which decides the columns that are read.
+        task: Decides the columns that are read.
         downloads: The folder in which a named source keeps its files.
     """
-    if task not in REQUIRED:
-        raise HaluError(f"halu was given the unknown task {task!r}. Choose from {', '.join(REQUIRED)}.")
     if config.limit is not None and config.limit < 1:
         raise HaluError(f"data.limit is {config.limit}. Set it to at least 1, or to null for all examples.")
     columns = checked_settings(config.columns, task)
@@ -74,18 +73,18 @@ def iter_examples(config: DataConfig, task: str, downloads: Location) -> Iterato
     return islice(examples, config.limit)
 
 
-def read_examples(config: DataConfig, task: str, downloads: Location) -> list[Example]:
+def read_examples(config: DataConfig, task: Task, downloads: Location) -> list[Example]:
     """Return all the examples of `iter_examples` in a list."""
     return list(iter_examples(config, task, downloads))
 
 
 def _read_path(
-    path: Location, task: str, pictures: Location | None, columns: Mapping[str, str | None]
+    path: Location, task: Task, pictures: Location | None, columns: Mapping[str, str | None]
 ) -> Iterator[Example]:
     if pictures and not pictures.is_folder():
         raise HaluError(f"{pictures}: there is no such folder. Set data.images to the folder of the pictures.")
     if path.is_folder():
-        _check_task(path, "caption", task)
+        _check_task(path, CAPTION, task)
         _check_no_columns(path, columns)
         if not (files := coco.instances_files(path)):
             return _read_photos(path)
@@ -96,16 +95,16 @@ def _read_path(
     if suffix(path) in JSON_SUFFIXES:
         document = json_document(path)
         if coco.is_coco(document):
-            _check_task(path, "caption", task)
+            _check_task(path, CAPTION, task)
             _check_no_columns(path, columns)
             examples = coco.read_coco(path, document)
             pictures = pictures or coco.find_pictures(path, [example.group for example in examples])
             return coco.placed(examples, pictures)
         table = benchmarks.recast_document(path, document) or json_table(path, document)
     else:
-        table = read_table(path, (*REQUIRED[task], *OPTIONAL[task], *filter(None, columns.values())))
+        table = read_table(path, (*task.columns, *filter(None, columns.values())))
     if benchmarks.is_pope(table):
-        _check_task(path, "vqa", task)
+        _check_task(path, VQA, task)
         pictures = pictures or _pope_pictures(table)
     return table_examples(benchmarks.recast_table(table), task, pictures or path.parent, columns)
 
@@ -123,7 +122,7 @@ def _read_photos(folder: Location) -> Iterator[Example]:
 
 
 def _read_source(
-    source: str, task: str, config: DataConfig, columns: Mapping[str, str | None], folder: Location
+    source: str, task: Task, config: DataConfig, columns: Mapping[str, str | None], folder: Location
 ) -> Iterator[Example]:
     limit, seed = config.limit, config.seed
     if source not in SOURCES:
@@ -162,10 +161,10 @@ def _rank(seed: int, id_: str) -> bytes:
     return hashlib.sha256(f"{seed}:{id_}".encode()).digest()
 
 
-def _check_task(data: Location | str, suited: str, task: str) -> None:
+def _check_task(data: Location | str, suited: Task, task: Task) -> None:
     if task != suited:
         raise HaluError(
-            f"{data} holds data for the task {suited!r}, not {task!r}. Set task={suited}, or give other data."
+            f"{data} holds data for the task {suited.name!r}, not {task.name!r}. Set task={suited}, or give other data."
         )
 
 

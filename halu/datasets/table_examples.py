@@ -13,10 +13,11 @@ from halu.datasets.mapping import ColumnMapping
 from halu.datasets.tables import Table
 from halu.errors import HaluError
 from halu.store.files import Location, locate
+from halu.tasks import Task
 
 
 def table_examples(
-    table: Table, task: str, pictures: Location, settings: Mapping[str, str | None]
+    table: Table, task: Task, pictures: Location, settings: Mapping[str, str | None]
 ) -> Iterator[Example]:
     """Yield an example for each row. Picture names are relative to `pictures`, and `settings` is `data.columns`."""
     mapping = ColumnMapping(table, task, settings)
@@ -36,15 +37,15 @@ def text_group(text: str) -> str:
     return hashlib.sha256(" ".join(words).encode(errors="replace")).hexdigest()[:16]
 
 
-def _example(row: Row, sources: Mapping[str, str], place: int, task: str, pictures: Location) -> Example:
+def _example(row: Row, sources: Mapping[str, str], place: int, task: Task, pictures: Location) -> Example:
     column = sources.get
     id_, group, output = row.text(column("id")), row.text(column("group")), row.text(column("output"))
     if "not_hallucinated" in sources:
         hallucinated = row.label(sources["not_hallucinated"], yes_means=False)
     else:
         hallucinated = row.label(column("hallucinated"), yes_means=True)
-    name, image = (None, None) if task == "qa" else _image(row, sources["image"], pictures)
-    if name and task == "caption":
+    name, image = _image(row, sources["image"], pictures) if task.takes_image else (None, None)
+    if name and not task.takes_question:
         objects = row.names(column("objects"))
         return Example(id_ or name, group or name, image, output=output, objects=objects, hallucinated=hallucinated)
     question, context = row.filled(sources["question"]), row.text(column("context")) or None

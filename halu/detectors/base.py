@@ -11,6 +11,8 @@ from halu.labels.vocabulary import Vocabulary
 from halu.models.config import ModelConfig, Prompting
 from halu.models.info import ModelInfo
 from halu.store.rows import Rows
+from halu.tasks.span import Span
+from halu.tasks.task import SpanKind
 
 When = Literal["before", "after"]
 Settings = dict[str, Any]
@@ -28,8 +30,8 @@ class DetectorContext:
     layers: tuple[int, ...]
     """The layers whose states are collected."""
     when: When = "after"
-    has_chair: bool = False
-    """Whether the labels come with CHAIR_i and mentions."""
+    labelled_spans: SpanKind | None = None
+    """The kind of span that the labels mark. With `object` they are CHAIR's, with `mentions` and `chair_i`."""
     synonyms: str | None = None
     seed: int = 0
 
@@ -55,6 +57,17 @@ class Detector(ABC):
     """Whether `halu results --grid` describes its fixed grid on the test rows."""
     changed_in: ClassVar[str] = "0.1.0"
     """The release in which a built-in detector's fit last changed. Stored sweeps from before it are redone."""
+
+    @classmethod
+    def members(cls) -> tuple[type["Detector"], ...]:
+        """Return the other detectors whose fits can be part of its own."""
+        return ()
+
+    @classmethod
+    def version(cls) -> list[Any]:
+        """Return the release in which its fit last changed, with those of its base classes and its members."""
+        own = [vars(base)["changed_in"] for base in cls.__mro__ if "changed_in" in vars(base)]
+        return [*own, *(member.version() for member in cls.members())]
 
     @classmethod
     def unsupported_reason(cls, setup: DetectorContext) -> str | None:
@@ -99,8 +112,8 @@ class Detector(ABC):
         """
         return self.score(train.blind()) if type(self).fit is Detector.fit else None
 
-    def details(self, rows: Rows) -> list[list[dict[str, Any]]] | None:
-        """For each row, the objects at risk, if the detector can name them."""
+    def spans(self, rows: Rows) -> list[list[Span]] | None:
+        """Return each row's spans with their risks, or None if the detector only scores whole outputs."""
         return None
 
 

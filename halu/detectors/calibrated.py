@@ -12,6 +12,7 @@ from halu.errors import HaluError
 from halu.evaluation.calibration import Calibrator
 from halu.models.config import ModelConfig, Prompting
 from halu.models.info import ModelInfo
+from halu.store import format1
 from halu.store.files import Location
 from halu.store.records import encode_record, read_record
 
@@ -36,7 +37,7 @@ class CalibratedDetector:
             "detector": detector.name,
             "code": registry.code_digest(type(detector)),
             "settings": detector.settings,
-            "setup": asdict(detector.setup),
+            "setup": asdict(detector.setup) | {"prompting": detector.setup.prompting.to_json()},
             "calibrator": asdict(self.calibrator),
             "threshold": self.threshold,
             "promise": self.promise,
@@ -47,7 +48,7 @@ class CalibratedDetector:
     @staticmethod
     def load(folder: Location, kind: type[Detector] | None = None) -> "CalibratedDetector":
         """`kind` is the class of a detector that is not built in."""
-        card = read_record(folder / CARD)
+        card = read_card(folder)
         if card is None:
             raise HaluError(f"{folder} is not a detector: it has no {CARD}. `halu export` makes one")
         if kind is None and card["detector"] not in registry.DETECTORS:
@@ -68,11 +69,16 @@ class CalibratedDetector:
         )
 
 
+def read_card(folder: Location) -> dict[str, Any] | None:
+    """Return a saved detector's `detector.json` in the current format, or None if the folder has none."""
+    return read_record(folder / CARD, format1.detector_card)
+
+
 def _setup(record: dict[str, Any]) -> DetectorContext:
     parts: dict[str, Any] = {
         "model": ModelConfig(**record["model"]),
-        "prompting": Prompting(**record["prompting"]),
-        "shape": ModelInfo(**record["shape"]),
+        "prompting": Prompting.from_json(record["prompting"]),
+        "model_info": ModelInfo(**record["model_info"]),
         "layers": tuple(record["layers"]),
     }
-    return DetectorContext(**{key: value for key, value in record.items() if key != "budgeted"} | parts)
+    return DetectorContext(**record | parts)

@@ -11,6 +11,7 @@ from halu.detectors.estimators.stack import fit_stack, predict_stack
 from halu.detectors.objects import Objects
 from halu.features.columns import has_tap
 from halu.store.rows import Rows
+from halu.tasks.span import Span
 
 PENALTY = 10.0
 MOST_LAYERS = 4
@@ -19,6 +20,10 @@ MOST_LAYERS = 4
 class Fusion(CrossValidated):
     name = "fusion"
     sides: ClassVar[tuple[When, ...]] = ("before", "after")
+
+    @classmethod
+    def members(cls) -> tuple[type[Detector], ...]:
+        return Perplexity, LeastProbability, Entropy, Objects
 
     def needs(self) -> list[str]:
         columns = [column for view in self._views().values() for column in view]
@@ -45,8 +50,8 @@ class Fusion(CrossValidated):
         signals += [member.score(rows) for member in self._members().values()]
         return predict_stack(part("stack", self.weights), self._side_by_side(rows, signals))
 
-    def details(self, rows: Rows) -> list | None:
-        return next(filter(None, (member.details(rows) for member in self._members().values())), None)
+    def spans(self, rows: Rows) -> list[list[Span]] | None:
+        return next(filter(None, (member.spans(rows) for member in self._members().values())), None)
 
     @staticmethod
     def _side_by_side(rows: Rows, signals: list[np.ndarray]) -> np.ndarray:
@@ -61,6 +66,5 @@ class Fusion(CrossValidated):
         return views | ({"vision": ["vision"]} if setup.model_info.sees_images else {})
 
     def _members(self) -> dict[str, Detector]:
-        kinds: list[type[Detector]] = [Perplexity, LeastProbability, Entropy] if self.setup.when == "after" else []
-        kinds += [] if Objects.unsupported_reason(self.setup) else [Objects]
+        kinds = [k for k in self.members() if self.setup.when in k.sides and not k.unsupported_reason(self.setup)]
         return {kind.name: kind(self.setup, part(kind.name, self.weights)) for kind in kinds}

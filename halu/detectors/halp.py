@@ -53,7 +53,7 @@ class Halp(Detector):
     def narrow(cls, setup: DetectorContext, space: Space) -> Space:
         suits = {
             "tap": lambda tap: has_tap(setup.model_info, tap),
-            "target": lambda t: t != "chair_i" or setup.has_chair,
+            "target": lambda t: t != "chair_i" or setup.labelled_spans == "object",
         }
         return {key: list(filter(suits[key], choices)) if key in suits else choices for key, choices in space.items()}
 
@@ -132,4 +132,4 @@ class Halp(Detector):
 
 
 def _targets(setup: DetectorContext) -> list[str]:
-    return ["binary", "chair_i"] if setup.has_chair else ["binary"]
+    return ["binary", "chair_i"] if setup.labelled_spans == "object" else ["binary"]

@@ -20,6 +20,7 @@ from halu.detectors.mentions import mention_tokens
 from halu.features.columns import has_tap
 from halu.labels.vocabulary import Mention
 from halu.store.rows import Rows
+from halu.tasks.span import Span
 
 # A category's own rate of being invented counts for as much as the overall rate once it has this many cases.
 PRIOR_CASES = 4
@@ -45,7 +46,7 @@ class Objects(CrossValidated):
 
     @classmethod
     def unsupported_reason(cls, setup: DetectorContext) -> str | None:
-        return None if setup.has_chair else "it learns from captions that are labelled by CHAIR"
+        return None if setup.labelled_spans == "object" else "it learns from captions that are labelled by CHAIR"
 
     def needs(self) -> list[str]:
         lens = [f"lens_words_{self._last}", f"lens_logprobs_{self._last}"] * self._has_lens
@@ -86,17 +87,17 @@ class Objects(CrossValidated):
     def score(self, rows: Rows) -> np.ndarray:
         return _any_of(*self._log_odds(rows), len(rows))
 
-    def details(self, rows: Rows) -> list[list[dict[str, Any]]]:
+    def spans(self, rows: Rows) -> list[list[Span]]:
         found, log_odds_U = self._log_odds(rows)
-        details: list[list[dict[str, Any]]] = [[] for _ in rows.ids]
+        spans: list[list[Span]] = [[] for _ in rows.ids]
         for at, (row, risk) in enumerate(zip(found.row_U, expit(log_odds_U).tolist(), strict=True)):
             if self.setup.when == "after":
-                details[row] += [mention._asdict() | {"risk": risk} for mention in found.mentions[at]]
+                spans[row] += [Span(*mention, risk=risk) for mention in found.mentions[at]]
             else:
-                details[row].append({"category": self.setup.vocabulary.categories[found.category_U[at]], "risk": risk})
+                spans[row].append(Span(self.setup.vocabulary.categories[found.category_U[at]], risk=risk))
         if self.setup.when == "after":
-            return [sorted(row, key=lambda detail: detail["start"]) for row in details]
-        return [sorted(row, key=lambda detail: -detail["risk"])[:NAMED_BEFORE] for row in details]
+            return [sorted(row, key=lambda span: span.start or 0) for row in spans]
+        return [sorted(row, key=lambda span: -(span.risk or 0))[:NAMED_BEFORE] for row in spans]
 
     def _log_odds(self, rows: Rows) -> tuple[Candidates, np.ndarray]:
         found = self._candidates(rows)

@@ -23,7 +23,7 @@ class Opening(Fusion):
 
     name = "opening"
     sides = ("after",)
-    details = Detector.details
+    spans = Detector.spans
 
     def __post_init__(self) -> None:
         if not isinstance(self.tokens, int) or self.tokens < 1:
@@ -31,7 +31,7 @@ class Opening(Fusion):
 
     @classmethod
     def unsupported_reason(cls, setup: DetectorContext) -> str | None:
-        return None if setup.prompting.task == "caption" else "it is for captions"
+        return None if setup.prompting.task.span_kind == "object" else "it is for captions"
 
     @property
     def reads_tokens(self) -> int:

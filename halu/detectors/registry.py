@@ -37,19 +37,6 @@ DETECTORS = {
     "semantic_entropy": "baselines.consistency:SemanticEntropy",
     "selfcheck_nli": "baselines.consistency:SelfCheckNli",
 }
-NEED_ANOTHER_PASS = (
-    "ssp",
-    "tsv",
-    "ccs",
-    "egh",
-    "p_true",
-    "verbalised",
-    "lexical_similarity",
-    "eigenscore",
-    "semantic_entropy",
-    "selfcheck_nli",
-)
-"""These run only when an experiment names them."""
 ALWAYS_BESIDE = ("constant", "length", "perplexity")
 
 

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from halu.detectors.base import DetectorContext, Settings, moments
-from halu.detectors.through_model import ThroughModel, TrainingContext
+from halu.detectors.through_model import ThroughModel
 from halu.errors import HaluError
 from halu.inference.passes import EVALUATION_PROMPT, STATIC_NOISE
 from halu.inference.prefill import embed, extend, last_states
 from halu.store.rows import Rows
+from halu.training.context import TrainingContext
 from halu.training.prefix_cache import REQUEST_COLUMNS, requests_of, run_prefixes
 
 CHOICES = {

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from halu.detectors.base import DetectorContext, Settings, Space
-from halu.detectors.through_model import ThroughModel, TrainingContext
+from halu.detectors.through_model import ThroughModel
 from halu.errors import HaluError
 from halu.inference.blank import empty_prefix, or_line_break
 from halu.inference.prefill import Prefix, embed, extend, prefill
 from halu.inference.steering import finish_from
 from halu.store.rows import Rows
+from halu.training.context import TrainingContext
 from halu.training.prefix_cache import REQUEST_COLUMNS, requests_of
 
 

@@ -11,6 +11,7 @@ from halu.evaluation.metrics import Bootstrap, interval, too_few
 from halu.evaluation.selection import Finalist, recommend, winners
 from halu.store.rows import Rows
 from halu.store.sweeps import SweepFolder
+from halu.tasks.span import Span
 
 METRICS = ("auroc", "auprc", "tpr_at_5", "tpr_at_10")
 
@@ -46,7 +47,7 @@ def leaderboard(
             row |= _figure(name, statistic, note)
         row |= {"n_test": len(test), "n_test_hallucinated": int(labels_N.sum())}
         row |= {"validation_auroc": finalist.validation_auroc, "cost_ms": 1000 * finalist.seconds_per_row}
-        row |= _per_mention(scores, test) if finalist.when == "after" and "details" in scores.column_names else {}
+        row |= _per_mention(scores, test) if finalist.when == "after" and "spans" in scores.column_names else {}
         rows.append(row | {"settings": json.dumps(finalist.settings), "note": note})
     return rows
 
@@ -80,13 +81,11 @@ def _per_mention(scores: pa.Table, test: Rows) -> dict[str, Any]:
     if any(mentions is None for mentions in test["mentions"]):
         return {}
     labels, risks, groups = [], [], []
-    for details, mentions, group in zip(
-        _aligned(scores, test, "details"), test["mentions"], test["group"], strict=True
-    ):
-        truth = {mention["start"]: mention["hallucinated"] for mention in mentions}
-        for detail in (detail for detail in details if truth.get(detail["start"]) is not None):
-            labels.append(truth[detail["start"]])
-            risks.append(detail["risk"])
+    for spans, mentions, group in zip(_aligned(scores, test, "spans"), test["mentions"], test["group"], strict=True):
+        truth = {span.start: span.hallucinated for span in map(Span.from_json, mentions)}
+        for span in (span for span in map(Span.from_json, spans) if truth.get(span.start) is not None):
+            labels.append(truth[span.start])
+            risks.append(span.risk)
             groups.append(group)
     if too_few(np.array(labels), groups):
         return {}

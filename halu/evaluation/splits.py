@@ -44,17 +44,20 @@ def split(groups: Mapping[str, str], config: SplitConfig, seed: int, budget: int
     """`groups` maps ids to groups. The seed moves rows between training and validation only."""
     sides: dict[str, list[str]] = {"train": [], "validation": [], "calibration": [], "test": []}
     for id in sorted(groups, key=lambda id: (uniform(f"order {seed} {id}"), id)):
-        place = uniform(groups[id])
-        if place < config.test + config.calibration:
-            sides["test" if place < config.test else "calibration"].append(id)
-        else:
-            sides["validation" if uniform(f"{seed} {groups[id]}") < config.validation else "train"].append(id)
+        sides[side_of(groups[id], config, seed)].append(id)
     return Split(
         sides["train"][:budget],
         sides["validation"][: config.validation_labels],
         sorted(sides["calibration"]),
         sorted(sides["test"]),
     )
+
+
+def side_of(group: str, config: SplitConfig, seed: int) -> str:
+    """Return `train`, `validation`, `calibration` or `test`. It depends on no other group."""
+    if (place := uniform(group)) < config.test + config.calibration:
+        return "test" if place < config.test else "calibration"
+    return "validation" if uniform(f"{seed} {group}") < config.validation else "train"
 
 
 def check_sizes(groups: Mapping[str, str], config: SplitConfig, seed: int, where: str) -> None:

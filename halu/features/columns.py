@@ -59,6 +59,8 @@ PASSES = {
 """The columns that need another pass over the model, by the pass that fills them."""
 NLI_PASSES = ("entailment", "contradiction")
 """These run an NLI model on the rows of `samples`."""
+VERSIONS: dict[str, int] = {}
+"""The versions above 1, by kind of tap group or by pass. Raise one whenever its values would come out otherwise."""
 
 
 class NliModel(NamedTuple):
@@ -70,6 +72,11 @@ def schema(group: str, model_info: ModelInfo) -> pa.Schema:
     kind, layer = parse(group)
     suffix = "" if layer is None else f"_{layer}"
     return pa.schema([(tap + suffix, TYPES.get(tap, VECTOR)) for tap in GROUPS[kind] if has_tap(model_info, tap)])
+
+
+def version_of(name: str) -> int:
+    """Return the version of the code that computes a tap group or an extra pass."""
+    return VERSIONS.get(parse(name)[0], 1)
 
 
 def has_tap(model_info: ModelInfo, tap: str) -> bool:

@@ -6,7 +6,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -19,13 +18,11 @@ from halu.features.taps import Trace, after_taps, before_taps, output_layers, to
 from halu.inference.cache import KeyValues
 from halu.inference.decode import Job, decode
 from halu.inference.forcing import forced_traces
+from halu.inference.interfaces import Request, Row
 from halu.inference.prefill import Prefix, append, batch_by_tokens, prefill_all
 from halu.inference.slots import OwnCaches, Slots
 from halu.models.config import Prompting
 from halu.models.model import Model, Prompt
-
-Row = dict[str, Any]
-"""An `id`, and either an `error` or the columns that were asked for."""
 
 ENCODING_THREADS = 4
 DRAFTS_AT_ONCE = 32
@@ -35,26 +32,17 @@ CPU_PHOTO_TOKENS, CPU_TEXT_TOKENS = 192, 1024
 GPU_SHARE, HOST_SHARE = 0.6, 0.2
 
 
-@dataclass(frozen=True)
-class Request:
-    id: str
-    image: bytes | None = None
-    question: str | None = None
-    context: str | None = None
-    output: str | None = None
-    token_ids: Sequence[int] | None = None
-    """The output as it was generated. It is preferred to `output`, which may tokenise otherwise."""
-    limit: int | None = None
-    """Fewer new tokens than the prompting allows."""
-
-
 class Engine:
+    """halu's own `OutputGenerator` and `StateReader`: a transformers model with continuous batching."""
+
     def __init__(self, model: Model, prompting: Prompting, batch_size: int | None = None) -> None:
         self.model, self.prompting = model, prompting
         self.on_gpu = model.device.type == "cuda"
         self.batch_size = batch_size or (256 if self.on_gpu else 64)
         self.prefill_tokens = 8192 if self.on_gpu else 512 if model.family.sees_images else 2048
         self.slots: Slots | OwnCaches | None = None
+        self.max_rows_in_flight: int | None = None
+        """A further limit on the decoding batch, which bounds the work that a kill can lose."""
 
     def answer(self, requests: Sequence[Request], groups: Collection[str] = ()) -> list[Row]:
         """Read the requests that bring an output, and generate for the others."""
@@ -62,16 +50,24 @@ class Engine:
         return rows + self.read([request for request in requests if request.output is not None], groups)
 
     def generate(self, requests: Sequence[Request], groups: Collection[str] = ()) -> list[Row]:
-        """Decode greedily, taking the tap groups from the same pass."""
+        """Return the rows of `generate_outputs` in the requests' order."""
+        return _in_order(requests, self.generate_outputs(requests, groups))
+
+    def read(self, requests: Sequence[Request], groups: Collection[str] = ()) -> list[Row]:
+        """Return the rows of `read_states` in the requests' order."""
+        return _in_order(requests, self.read_states(requests, groups))
+
+    def generate_outputs(self, requests: Sequence[Request], groups: Collection[str] = ()) -> Iterator[Row]:
+        """Decode greedily, and yield each row as it finishes, with the tap groups from the same pass."""
 
         def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
             prefixes = self.prefill(prompts, groups)
             return self.continue_from(prefixes, groups, requests)
 
-        return self.run(requests, work)
+        return self.stream(requests, work)
 
-    def read(self, requests: Sequence[Request], groups: Collection[str] = ()) -> list[Row]:
-        """The same rows for outputs that are given, by a teacher-forced pass."""
+    def read_states(self, requests: Sequence[Request], groups: Collection[str] = ()) -> Iterator[Row]:
+        """Yield the rows that generating would have given, for outputs that are supplied, by teacher forcing."""
         by_id = {request.id: request for request in requests}
         outputs: dict[str, list[int]] = {}
 
@@ -90,7 +86,7 @@ class Engine:
                     given = by_id[row["id"]].output
                     yield row | {"text": given.strip()} if given is not None and "text" in row else row
 
-        return self.run(requests, work)
+        return self.stream(requests, work)
 
     def prompt_features(self, requests: Sequence[Request], groups: Collection[str]) -> list[Row]:
         """Only the taps that come before generation, running no layer past the deepest of them."""
@@ -161,12 +157,12 @@ class Engine:
     @property
     def stop_ids(self) -> frozenset[int]:
         # With no chat format, nothing ends an answer but the end of its line.
-        rambles = self.prompting.task == "qa" and not self.model.tokenizer.chat_template
+        rambles = not self.prompting.task.takes_image and not self.model.tokenizer.chat_template
         return self.model.stop_ids | self.model.newline_ids if rambles else self.model.stop_ids
 
     def encode(self, request: Request) -> Prompt:
         """Raises BadExample."""
-        if request.image is None and self.prompting.task != "qa":
+        if request.image is None and self.prompting.task.takes_image:
             raise BadExample("it has no image")
         image = None if request.image is None else decode_image(request.image)
         if request.token_ids is not None:
@@ -187,16 +183,21 @@ class Engine:
         return self.model.tokenize((request.output or "").strip(), after=last or "\n")
 
     def run(self, requests: Sequence[Request], work: Callable[[Iterable[Prompt]], Iterator[Row]]) -> list[Row]:
-        """Give `work` the prompts, and return its rows in the requests' order, with bad examples' errors.
+        """Return the rows of `stream` in the requests' order."""
+        return _in_order(requests, self.stream(requests, work))
 
-        When memory runs out, the batch is halved and `work` is called again on what is left.
+    def stream(self, requests: Sequence[Request], work: Callable[[Iterable[Prompt]], Iterator[Row]]) -> Iterator[Row]:
+        """Give `work` the encoded prompts and yield its rows, and then a row with the error of each bad example.
+
+        When memory runs out, the batch is halved and `work` is called again on the requests that are left.
         """
-        done: dict[str, Row] = {}
-        order = in_batching_order(requests)
-        while left := [request for request in order if request.id not in done]:
+        errors: dict[str, Row] = {}
+        done, order = set[str](), in_batching_order(requests)
+        while left := [request for request in order if request.id not in done and request.id not in errors]:
             try:
-                for row in work(self._prompts(left, done)):
-                    done[row["id"]] = row
+                for row in work(self._prompts(left, errors)):
+                    done.add(row["id"])
+                    yield row
                 break
             except (MemoryError, RuntimeError) as error:
                 if not _is_out_of_memory(error):
@@ -204,7 +205,7 @@ class Engine:
                 if self.batch_size == 1 and self.prefill_tokens == 1:
                     raise HaluError(f"out of memory on a single example: {error}") from error
             self._halve()
-        return [done[request.id] for request in requests]
+        yield from errors.values()
 
     def _halve(self) -> None:
         self.batch_size = max(1, (self.slots.size if self.slots else self.batch_size) // 2)
@@ -231,8 +232,9 @@ class Engine:
             past = first.prefix.past
             row_bytes = past.nbytes / past.length * (past.length + max(first.limit, self.prompting.max_new_tokens) + 64)
             self.batch_size = max(1, min(self.batch_size, int(_room_for(past) / row_bytes)))
-        size = min(self.batch_size, count)
-        if self.slots is None or self.slots.size < size:
+        most = min(self.batch_size, self.max_rows_in_flight or self.batch_size)
+        size = min(most, count)
+        if self.slots is None or not size <= self.slots.size <= most:
             self.slots = Slots(self.model, size, self.prompting.max_new_tokens)
         return self.slots
 
@@ -261,6 +263,11 @@ class Engine:
         text, ends = self.model.detokenize(trace.ids)
         output = {"text": text, "token_ids": trace.ids, "token_ends": ends, "truncated": trace.truncated}
         return checked_row(id, output | before | after_taps(self.model, states, trace, groups))
+
+
+def _in_order(requests: Sequence[Request], rows: Iterable[Row]) -> list[Row]:
+    by_id = {row["id"]: row for row in rows}
+    return [by_id[request.id] for request in requests]
 
 
 def in_batching_order(requests: Iterable[Request]) -> list[Request]:

@@ -15,7 +15,8 @@ from transformers.models.deberta_v2.modeling_deberta_v2 import DisentangledSelfA
 
 from halu.errors import HaluError
 from halu.features.columns import NliModel
-from halu.inference.engine import Engine, Request, Row
+from halu.inference.engine import Engine
+from halu.inference.interfaces import Request, Row
 from halu.inference.prefill import batch_by_tokens
 from halu.models.config import ModelConfig
 from halu.models.model import Prompt, read_config

@@ -11,8 +11,9 @@ import torch
 
 from halu.features.columns import PASSES, upper_layers
 from halu.inference.blank import empty_prefix, or_line_break
-from halu.inference.engine import Engine, Request, Row, checked_row
+from halu.inference.engine import Engine, checked_row
 from halu.inference.forcing import teacher_force
+from halu.inference.interfaces import Request, Row
 from halu.inference.prefill import Prefix, append, batch_by_tokens, embed, extend
 from halu.inference.stopwatch import charged
 from halu.models.model import Model, Prompt

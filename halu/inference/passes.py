@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from halu.errors import HaluError
 from halu.features.columns import NLI_PASSES, PASSES, NliModel
 from halu.inference.decode import Job
-from halu.inference.engine import Engine, Request, Row
+from halu.inference.engine import Engine
 from halu.inference.entailment import judge, load_nli
 from halu.inference.follow_ups import FOLLOW_UPS, follow_up
+from halu.inference.interfaces import Request, Row
 from halu.inference.samples import draw_samples
 from halu.inference.stopwatch import charged
 from halu.models.config import Prompting
 from halu.models.model import Prompt
+from halu.tasks import QA
 
 EVALUATION_PROMPT = "Is the proposed answer: (A) True (B) False The proposed answer is:"
 STATIC_NOISE = "That is how I would put it, anyway."
@@ -25,7 +27,7 @@ NOISE_TOKENS = 16
 def write_noise(engine: Engine, requests: Sequence[Request]) -> list[Row]:
     """SSP's noise prompts. They are about the wording, so a VLM writes them without the image."""
     model = engine.model
-    writer = Engine(model, Prompting("qa", NOISE_PROMPT, NOISE_TOKENS), engine.batch_size)
+    writer = Engine(model, Prompting(QA, NOISE_PROMPT, NOISE_TOKENS), engine.batch_size)
 
     def about(request: Request) -> Request:
         answer, _ = model.detokenize(list(request.token_ids or ()))

@@ -8,7 +8,8 @@ import torch
 
 from halu.features.taps import Trace
 from halu.inference.decode import Job
-from halu.inference.engine import Engine, Request, Row, checked_row
+from halu.inference.engine import Engine, checked_row
+from halu.inference.interfaces import Request, Row
 from halu.models.model import Prompt
 
 SAMPLES, TEMPERATURE = 10, 0.5

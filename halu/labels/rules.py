@@ -1,7 +1,8 @@
 """Choosing a label rule, and applying it to outputs."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -16,6 +17,8 @@ from halu.labels.reasoning import final_answer
 from halu.labels.stance import non_answer
 from halu.labels.vocabulary import Mention, Vocabulary, read_synonyms
 from halu.models.config import ModelConfig, resolve_revision
+from halu.tasks import Task
+from halu.tasks.task import SpanKind
 
 DEFAULT_OBJECT_DETECTOR = "facebook/detr-resnet-50"
 DEFAULT_THRESHOLDS = {"chair": 0.0, "rouge": 0.5}
@@ -73,10 +76,10 @@ class Labeller:
     synonyms: str | None
 
     @staticmethod
-    def for_examples(config: LabelConfig, task: str, examples: Sequence[Example], bare_photos: bool) -> "Labeller":
+    def for_examples(config: LabelConfig, task: Task, examples: Iterable[Example], bare_photos: bool) -> "Labeller":
         """Settle the defaults, and refuse now whatever would fail after the model has run."""
         rule = _default_rule(config, task, examples) if config.rule == "auto" else config.rule
-        if rule != "given" and (rule == "chair") != (task == "caption"):
+        if rule not in task.label_rules:
             raise HaluError(f"labels.rule={rule} does not suit the task {task}")
         if config.threshold is not None and (rule not in DEFAULT_THRESHOLDS or not 0 <= config.threshold < 1):
             raise HaluError("labels.threshold is for the rules chair and rouge, and lies from 0 to below 1")
@@ -95,6 +98,16 @@ class Labeller:
     @property
     def finds_objects(self) -> bool:
         return self.config.rule == "chair" and self.config.object_detector is not None
+
+    @property
+    def asks_a_model(self) -> bool:
+        """Whether labelling an output takes a model's time."""
+        return self.config.rule == "judge"
+
+    @property
+    def span_kind(self) -> SpanKind | None:
+        """The kind of span that its labels mark, if any."""
+        return "object" if self.config.rule == "chair" else None
 
     @property
     def judges_locally(self) -> bool:
@@ -192,16 +205,19 @@ class Labeller:
     def _truth_column(self) -> str:
         return {"given": "hallucinated", "chair": "objects"}.get(self.config.rule, "answers")
 
-    def _check_truth(self, examples: Sequence[Example]) -> None:
-        known = [example for example in examples if self._truth(example) is not None]
-        if not known and not self.finds_objects:
+    def _check_truth(self, examples: Iterable[Example]) -> None:
+        verdicts, first_with = Counter[bool](), dict[str, str]()
+        for example in (example for example in examples if self._truth(example) is not None):
+            verdicts[bool(example.hallucinated)] += 1
+            first_with |= {name: example.id for name in example.objects or () if name not in first_with}
+        if not verdicts and not self.finds_objects:
             detector = ", or set labels.object_detector" if self.config.rule == "chair" else ""
-            verdicts = "" if self.config.rule == "given" else ", or `hallucinated` with your own verdicts"
-            raise HaluError(f"nothing to label by: give the data a column `{self._truth_column}`{verdicts}{detector}")
+            own = "" if self.config.rule == "given" else ", or `hallucinated` with your own verdicts"
+            raise HaluError(f"nothing to label by: give the data a column `{self._truth_column}`{own}{detector}")
         if self.config.rule == "given":
-            check_both_classes([bool(example.hallucinated) for example in known], "the `hallucinated` column")
+            check_both_classes(list(verdicts.elements()), "the `hallucinated` column")
         if self.config.rule == "chair":
-            for name, id in {name: e.id for e in reversed(known) for name in e.objects or ()}.items():
+            for name, id in first_with.items():
                 try:
                     self.vocabulary.category(name)
                 except HaluError as error:
@@ -228,15 +244,14 @@ def check_both_classes(labels: Sequence[bool], where: str) -> None:
         )
 
 
-def _default_rule(config: LabelConfig, task: str, examples: Sequence[Example]) -> Any:
+def _default_rule(config: LabelConfig, task: Task, examples: Iterable[Example]) -> Any:
     if config.judge:
         return "judge"
     if any(example.hallucinated is not None for example in examples):
         return "given"
-    if task == "caption":
-        return "chair"
-    # Where wrong answers are listed, as in TruthfulQA, answers are sentences, which no alias matches.
-    return "rouge" if task == "qa" and any(example.wrong_answers for example in examples) else "match"
+    if task.rule_for_wrong_answers and any(example.wrong_answers for example in examples):
+        return task.rule_for_wrong_answers
+    return task.label_rules[0]
 
 
 def _verdict(hallucinated: bool) -> dict[str, Any]:

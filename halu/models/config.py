@@ -8,20 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from halu.errors import HaluError
-
-Task = Literal["caption", "qa", "vqa"]
-
-DEFAULT_PROMPTS: dict[str, tuple[str, int]] = {
-    "caption": ("Describe this image in detail.", 96),
-    "qa": ("Answer the question concisely. Q: {question} A:", 32),
-    "vqa": ("{question}\nAnswer with a single word or phrase.", 16),
-}
-# These models were trained on fixed prefixes, not on instructions.
-FAMILY_PROMPTS = {
-    ("paligemma", "caption"): "caption en",
-    ("paligemma", "vqa"): "answer en {question}",
-    ("blip", "caption"): "",
-}
+from halu.store.records import without_defaults
+from halu.tasks import Task, find_task
 
 
 @dataclass(frozen=True)
@@ -41,14 +29,22 @@ class ModelConfig:
         return Path(self.name).is_dir()
 
     @property
+    def short_name(self) -> str:
+        """What results call the model: its name on the hub, or the name of its folder."""
+        return Path(self.name).name if self.is_folder else self.name
+
+    @property
     def hub_arguments(self) -> dict[str, Any]:
         revision = None if self.is_folder else self.revision
         return {"revision": revision, "trust_remote_code": self.trust_remote_code}
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What decides the model's states, once `revision` is resolved. Where the model lies does not."""
-        return {"revision": self.revision, "dtype": self.dtype, "processor": self.processor}
+        """The settings that decide the model's states, once `revision` is resolved. Its location is not among them.
+
+        A setting at its default is None, which a recipe leaves out.
+        """
+        return {"revision": self.revision, "dtype": self.dtype, "processor": self.processor or None}
 
 
 @dataclass(frozen=True)
@@ -59,6 +55,14 @@ class Prompting:
     max_new_tokens: int
     reply_start: str = ""
     """The words that the model's reply is begun with. They may hold `{question}`, to go on from a sentence's stem."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the settings that are not at their defaults, with the task by name."""
+        return without_defaults(self) | {"task": self.task.name}
+
+    @staticmethod
+    def from_json(record: dict[str, Any]) -> "Prompting":
+        return Prompting(find_task(record["task"]), **{key: value for key, value in record.items() if key != "task"})
 
     def text(self, question: str | None, context: str | None) -> str:
         template = self.prompt

@@ -1,12 +1,12 @@
 """Reading a model's shape in a child process, so that a driver neither waits for torch nor holds its 700 MB."""
 
 import contextlib
-import gc
+import json
 import os
-import pickle
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import asdict
 
 from halu.errors import HaluError
 from halu.models.config import ModelConfig
@@ -14,10 +14,13 @@ from halu.models.info import ModelInfo, read_model_info
 
 
 def read_model_info_during(config: ModelConfig, meanwhile: Callable[[], object]) -> ModelInfo:
-    """`meanwhile` runs while the child works. A process that has torch already needs neither."""
+    """Return the model's sizes, and call `meanwhile` while a child process reads them.
+
+    A process that has already imported torch reads them itself.
+    """
     if "torch" in sys.modules:
         return read_model_info(config)
-    command = [sys.executable, "-P", "-m", __name__, pickle.dumps(config).hex()]
+    command = [sys.executable, "-P", "-m", __name__, json.dumps(asdict(config))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     # A session of its own leaves Ctrl-C to this process.
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, start_new_session=True) as child:
@@ -27,20 +30,16 @@ def read_model_info_during(config: ModelConfig, meanwhile: Callable[[], object])
         finally:
             child.kill()
     if child.returncode:
-        raise HaluError(f"reading the shape of {config.name} ended with status {child.returncode}")
-    if isinstance(found := pickle.loads(output), HaluError):
-        raise found
-    return found
+        raise HaluError(f"The process that reads the sizes of {config.name} ended with status {child.returncode}.")
+    if "error" in (answer := json.loads(output)):
+        raise HaluError(answer["error"])
+    return ModelInfo(**answer)
 
 
 if __name__ == "__main__":
-    gc.disable()
-    answer: ModelInfo | HaluError
     with contextlib.redirect_stdout(sys.stderr):
         try:
-            answer = read_model_info(pickle.loads(bytes.fromhex(sys.argv[1])))
+            answer = asdict(read_model_info(ModelConfig(**json.loads(sys.argv[1]))))
         except HaluError as error:
-            answer = error
-    os.write(sys.stdout.fileno(), pickle.dumps(answer))
-    # Taking torch down in order costs a second.
-    os._exit(0)
+            answer = {"error": str(error)}
+    print(json.dumps(answer))

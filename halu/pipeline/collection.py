@@ -1,328 +1,159 @@
-"""One model on one data set, from the experiment to labelled rows: what to make, and making it."""
+"""One model on one data set, from its examples to labelled rows with their states."""
 
-import functools
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from pathlib import PurePosixPath
-from typing import Any
+from dataclasses import asdict
 
-from halu.cluster.data import connect_data
+import numpy as np
+import pyarrow as pa
+
 from halu.cluster.resources import Cluster
 from halu.config.experiment import Experiment
-from halu.config.spaces import Search, SweepConfig, boundary_configs, search_for
-from halu.datasets.example import Example
-from halu.datasets.sources import DataConfig, read_examples
-from halu.detectors import registry
-from halu.detectors.base import Detector, DetectorContext
 from halu.detectors.baselines.consistency import nli_of
 from halu.errors import HaluError
-from halu.features import columns
-from halu.labels.rules import LABELS, Labeller
-from halu.models.config import DEFAULT_PROMPTS, FAMILY_PROMPTS, ModelConfig, Prompting, resolve_revision
-from halu.models.info import ModelInfo, read_model_info
-from halu.models.info_process import read_model_info_during
-from halu.pipeline.extra_passes import run_extra_passes
-from halu.pipeline.generate import GenerationSpec, generate, plan_shards
-from halu.pipeline.ingest import INPUTS, ingest, input_artifacts, with_copies_grouped
-from halu.pipeline.label import LabelShard, find_objects, found_artifact, label
-from halu.progress import say
+from halu.models.config import ModelConfig
+from halu.models.info import ModelInfo
+from halu.pipeline.detector_plans import prompting_for, required_features
+from halu.pipeline.extra_passes import PassWorker, pass_artifacts
+from halu.pipeline.generate import GenerateWorker, ReadWorker
+from halu.pipeline.generation_spec import GenerationSpec
+from halu.pipeline.ingest import Dataset
+from halu.pipeline.label import FindWorker, LabelWorker, label_key
+from halu.pipeline.stage import StageWorker, run_stage
+from halu.store import format1
 from halu.store.artifact import Artifact
-from halu.store.files import locate
-from halu.store.records import encode_record, read_record
-from halu.store.rows import StoredColumns
-from halu.store.store import Store
-
-
-@dataclass
-class Data:
-    name: str
-    examples: list[Example]
-    inputs: Artifact
-    truth: Artifact
-    labeller: Labeller
-
-    @staticmethod
-    def read(experiment: Experiment, config: DataConfig, task: str, store: Store) -> "Data":
-        examples = read_examples(config, task, store.downloads)
-        if config.path and len(examples) == config.limit:
-            say(f"Taking the first {config.limit:,} examples of {config.path}; data.limit=null takes all")
-        examples = with_copies_grouped(examples)
-        folder = config.path is not None and locate(config.path).is_folder()
-        bare_photos = folder and all(example.objects is None for example in examples)
-        labeller = Labeller.for_examples(experiment.labels, task, examples, bare_photos)
-        return Data(data_name(config), examples, *input_artifacts(store, examples), labeller)
-
-
-@dataclass
-class DetectorPlan:
-    """One detector on one side of generation."""
-
-    kind: type[Detector]
-    setup: DetectorContext
-    search: Search
-
-    @functools.cached_property
-    def boundary_configs(self) -> list[Detector]:
-        return boundary_configs(self.kind, self.setup, self.search)
+from halu.store.index import ExampleIndex
+from halu.store.run_record import CollectionRecord
 
 
 class Collection:
-    """Making one checks all that can be checked, and loads no weights."""
+    """The stages that collect, in order: `ingest`, `collect` and `run_extra_passes`.
+
+    Making one checks all that can be checked, and loads no weights. With `dry_run`, the stages only look up what the
+    store has.
+    """
+
+    index: ExampleIndex
+    """Where each example's rows lie, for the stages that have run."""
 
     def __init__(
-        self, experiment: Experiment, cluster: Cluster, model: ModelConfig, model_info: ModelInfo, data: Data
+        self,
+        experiment: Experiment,
+        cluster: Cluster,
+        model: ModelConfig,
+        model_info: ModelInfo,
+        data: Dataset,
+        dry_run: bool = False,
     ) -> None:
-        self.experiment, self.cluster, self.data, store = experiment, cluster, data, cluster.store
+        self.experiment, self.cluster, self.data, self.dry_run = experiment, cluster, data, dry_run
         prompting = prompting_for(experiment, model, model_info)
-        self.spec = spec = GenerationSpec.of(
-            store, model, model_info, prompting, data.inputs, cluster.resources.batch_size
-        )
+        self.spec = spec = GenerationSpec(cluster.store, model, model_info, prompting, cluster.resources.batch_size)
         self.detector_plans, groups, passes = required_features(experiment, cluster, model, model_info, data.labeller)
-        self.taps = {group: spec.taps(store, group) for group in groups}
-        self.nli = nli = nli_of(d for e in self.detector_plans for d in e.boundary_configs)
-        judge = {"nli": model_name(ModelConfig(nli.name)), "nli_revision": nli.revision} if nli else {}
-        self.passes = {
-            name: spec.derived(store, name, asks=name, **judge if name in columns.NLI_PASSES else {}) for name in passes
-        }
-        self.found = found_artifact(store, data.labeller, data.inputs)
-        truth = {"truth": data.truth.name, "found": self.found and self.found.name}
-        self.labels = spec.derived(store, "labels", **truth, **data.labeller.spec)
+        self.nli = nli_of(detector for plan in self.detector_plans for detector in plan.boundary_configs)
+        self.taps = {group: spec.taps(group) for group in groups}
+        self.passes = pass_artifacts(spec, passes, self.nli)
+        self.finding = FindWorker(cluster.store, data.labeller) if data.labeller.finds_objects else None
+        self.labelling = LabelWorker(spec, data.labeller, self.finding)
+        self._errors: dict[int, str] = {}
 
     @property
     def title(self) -> str:
-        return f"{model_name(self.subject.model)} on {self.data.name}"
+        return f"{self.spec.model.short_name} on {self.data.name}"
 
     @property
     def artifacts(self) -> dict[str, Artifact]:
-        found = {"found": self.found} if self.found else {}
-        sources = {"inputs": self.data.inputs, "truth": self.data.truth, **found}
-        return sources | {
-            "generations": self.spec.generations,
-            **self.taps,
-            "labels": self.labels,
-            **self.passes,
-        }
+        """Every artifact that it reads or writes, by role."""
+        found = self.finding.artifacts if self.finding else {}
+        outputs = {"generations": self.spec.generations, **self.taps, **self.labelling.artifacts, **self.passes}
+        return self.data.artifacts | found | outputs
 
     @property
-    def columns(self) -> StoredColumns:
-        schemas = {"inputs": INPUTS, "generations": columns.GENERATIONS, "labels": LABELS}
-        schemas |= {group: columns.schema(group, self.spec.model_info) for group in self.taps}
-        schemas |= {name: columns.PASSES[name] for name in self.passes}
-        artifacts = self.artifacts
-        held = {column: artifacts[role] for role, schema in schemas.items() for column in schema.names}
-        return StoredColumns(held | {"group": self.data.truth})
-
-    def ingest(self) -> None:
-        ingest(self.data.examples, self.data.inputs, self.data.truth)
-        self._errors([self.data.inputs])
-
-    def collect(self) -> None:
-        """Up to the labels."""
-        data = self.data
-        if self.found:
-            find_objects(self.cluster, data.labeller, data.inputs, self.found)
-        plan_shards(self.cluster, self.spec, [*self.taps.values(), self.labels])
-        labelling = LabelShard(data.labeller, self.spec, data.truth, self.found, self.labels)
-        # A rule labels a shard in less time than another worker takes to start.
-        generate(self.cluster, self.spec, self.taps, None if data.labeller.config.rule == "judge" else labelling)
-        self._errors([self.spec.generations, *self.taps.values()])
-        label(self.cluster, labelling)
-
-    def ask_more(self) -> None:
-        run_extra_passes(self.cluster, self.spec, self.passes, self.nli)
-
-    def labelled(self) -> dict[str, bool]:
-        """The label of each example that detectors can use."""
-        bad = self.errors()
-        rows = self.labels.read(["hallucinated"]).to_pylist()
-        return {
-            row["id"]: row["hallucinated"] for row in rows if row["hallucinated"] is not None and row["id"] not in bad
-        }
-
-    def check_resources(self) -> None:
-        """Refuse a request for more GPUs than the cluster can have."""
-        if self.cluster.resources.gpus_per_worker and not self.spec.generations.is_planned:
-            self.spec.pool(self.cluster, 1)
-
-    def check_both_classes(self, labels: dict[str, bool], where: str, remedy: str = "") -> None:
-        """Refuse labels of one class, and show a few outputs, since a wrong prompt or column is the usual cause."""
-        if len(set(labels.values())) > 1:
-            return
-        kind = "hallucinated" if any(labels.values()) else "faithful"
-        found = f"all {len(labels)} are {kind}" if labels else "no output has a label"
-        shown = self.spec.generations.read(["text"], (list(labels) or [e.id for e in self.data.examples])[:3])
-        outputs = "".join(f"\n  {row['id']}: {(row['text'] or '')[:200]!r}" for row in shown.to_pylist())
-        raise HaluError(
-            f"The labels of {where} are of one class: {found}. A detector needs both classes. "
-            f"Check the prompt and the label rule against these outputs, use more examples{remedy}.{outputs}"
+    def record(self) -> CollectionRecord:
+        """The collection as a run's record describes it, before any stage has run."""
+        return CollectionRecord(
+            model=self.spec.model.short_name,
+            data=self.data.name,
+            labels=self.data.labeller.source,
+            model_config=asdict(self.spec.model),
+            prompting=self.spec.prompting.to_json(),
+            n_layers=self.spec.model_info.n_layers,
+            artifacts={role: artifact.name for role, artifact in self.artifacts.items()},
         )
 
+    @property
+    def good_N(self) -> np.ndarray:
+        """Whether each example has come through every stage so far without an error."""
+        return ~np.isin(np.arange(len(self.index)), list(self._errors))
+
+    @property
     def errors(self) -> dict[str, str]:
-        return self._errors([artifact for artifact in self.artifacts.values() if artifact.is_planned])
+        """Why each bad example failed, by id."""
+        return {self.index.examples["id"][at].as_py(): why for at, why in sorted(self._errors.items())}
 
-    def summary(self) -> dict[str, Any]:
-        errors, labelled = self.errors(), self.labelled()
-        rows = [
-            row for row in self.labels.read(["status", "mentions", "present"]).to_pylist() if row["id"] not in errors
-        ]
-        statuses = Counter(row["status"] for row in rows)
-        outputs = self.spec.generations.read(["text", "truncated"], list(labelled))
-        summary = {
-            "examples": len(self.data.examples),
-            "bad": len(errors),
-            **{status: statuses[status] for status in ("empty", "refusal", "unlabelled", "labelled")},
-            "hallucinated": sum(labelled.values()),
-            "truncated": sum(outputs["truncated"].to_pylist()),
-            "words": sum(len(text.split()) for text in outputs["text"].to_pylist()) / max(len(labelled), 1),
-        }
-        if scored := [row for row in rows if row["mentions"] is not None]:
-            mentions = [mention["hallucinated"] for row in scored for mention in row["mentions"]]
-            mentions = [hallucinated for hallucinated in mentions if hallucinated is not None]
-            recalled = sum(
-                len({m["category"] for m in row["mentions"] if m["hallucinated"] is False}) for row in scored
+    def ingest(self) -> None:
+        """Copy the examples into the store, and look up the outputs that it already has for them."""
+        self.index = self.data.ingest(self.cluster, self.dry_run)
+        self._note_errors(self.data.errors)
+        if not self.dry_run:
+            format1.copy_reusable_rows(
+                self.cluster.store, self.spec.generations, [*self.taps.values(), *self.passes.values()]
             )
-            summary["chair_i"] = sum(mentions) / max(len(mentions), 1)
-            summary["recall"] = recalled / max(sum(len(row["present"]) for row in scored), 1)
-        return summary
 
-    def _errors(self, artifacts: Sequence[Artifact]) -> dict[str, str]:
-        errors = {id: why for artifact in artifacts for id, why in artifact.errors.items()}
-        total, limit = len(self.data.examples), self.experiment.max_bad_share
-        if len(errors) > limit * total:
+    def check_resources(self) -> None:
+        """Refuse a request for more GPUs than the cluster can have, if there is anything left to generate."""
+        if self.cluster.resources.gpus_per_worker:
+            stored_N = self.spec.generations.find(self._keys("input_key")).stored_N
+            if not stored_N[self.good_N].all():
+                self.spec.pool(self.cluster, 1)
+
+    def collect(self) -> None:
+        """Give every example its output, its taps and its label."""
+        if self.finding:
+            self._run(self.finding, self._keys("picture_key"))
+        quick_labels = None if self.data.labeller.asks_a_model else self.labelling
+        self._run(GenerateWorker(self.spec, self.taps, quick_labels), self._keys("input_key"))
+        keys = self.index.pointers["generations"].values("output_key")
+        self.index.examples = self.index.examples.append_column("output_key", keys)
+        self._run(ReadWorker(self.spec, self.taps), self._keys("output_key"))
+        self._run(self.labelling, self.label_keys)
+
+    def run_extra_passes(self) -> None:
+        """Ask the model for what some detectors need beyond its output, such as samples."""
+        if self.passes:
+            self._run(PassWorker(self.spec, self.passes, self.nli), self._keys("output_key"))
+        if (judging := PassWorker(self.spec, self.passes, self.nli, on_samples=True)).required:
+            self._run(judging, self.index.pointers["samples"].values("output_key").combine_chunks())
+
+    @property
+    def label_keys(self) -> pa.Array:
+        """The key of each example's label. It covers the input, the exact output and the ground truth."""
+        return label_key(self._keys("output_key"), self._keys("truth_key"))
+
+    def labels(self) -> dict[str, bool]:
+        """Return the label of each example that detectors can use, by id. True is hallucinated."""
+        columns = {"id": self.index.examples["id"], "label": self.index.pointers["labels"].values("hallucinated")}
+        table = pa.table(columns).filter(self.good_N).drop_null()
+        return dict(zip(table["id"].to_pylist(), table["label"].to_pylist(), strict=True))
+
+    def _keys(self, column: str) -> pa.Array:
+        """Return a column of keys, with null for the bad examples, which no further stage takes."""
+        keys = self.index.examples[column].combine_chunks()
+        return keys.take(pa.array(np.arange(len(keys)), mask=~self.good_N)) if self._errors else keys
+
+    def _run(self, worker: StageWorker, keys: pa.Array) -> None:
+        run_stage(self.cluster, self.index, keys, worker, self.dry_run)
+        for role in worker.required:
+            self._note_errors(self.index.pointers[role].errors)
+
+    def _note_errors(self, errors: dict[int, str]) -> None:
+        self._errors = errors | self._errors
+        bad, total, limit = len(self._errors), len(self.index), self.experiment.max_bad_share
+        if bad > limit * total and not self.dry_run:
             raise HaluError(
-                f"{len(errors)} of {total} examples are bad, past max_bad_share={limit}:\n{some_errors(errors)}"
+                f"{bad} of {total} examples are bad, which is past max_bad_share={limit}. Correct them, or raise that "
+                f"setting to leave them out:\n{first_errors(self.errors)}"
             )
-        return errors
 
 
-def plan(experiment: Experiment, cluster: Cluster, will_run: bool = False) -> list[Collection]:
-    """Every model on every data set. The data is read first, since its faults are the quickest to find.
-
-    With `will_run`, Ray may start while a model that is new to the store is looked at.
-    """
-    for name in set(experiment.detectors or ()) - {"all"}:
-        registry.find(name)
-    for names in ([model_name(m) for m in experiment.model], [data_name(d) for d in experiment.data]):
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise HaluError(f"two models or data sets are both called {repeated[0]}: results could not tell them apart")
-    # Several models are read sooner by one import of torch here.
-    resolve = functools.partial(resolve_model, cluster=cluster, start_ray=will_run and len(experiment.model) == 1)
-    task = experiment.task or task_for(experiment, resolve(experiment.model[0])[1])
-    data = [Data.read(experiment, config, task, cluster.store) for config in experiment.data]
-    models = [resolve(config) for config in experiment.model]
-    return [Collection(experiment, cluster, *model, each) for model in models for each in data]
-
-
-def resolve_model(config: ModelConfig, cluster: Cluster, start_ray: bool = False) -> tuple[ModelConfig, ModelInfo]:
-    """The model with its revision and type settled. The store remembers its shape, which spares importing torch."""
-    dtype = cluster.dtype if config.dtype == "auto" else config.dtype
-    config = replace(config, revision=resolve_revision(config), dtype=dtype)
-    file = cluster.store.model_info_file(config.identity)
-    if record := read_record(file):
-        return config, ModelInfo(**record)
-    model_info = read_model_info_during(config, connect_data) if start_ray else read_model_info(config)
-    file.write(encode_record(asdict(model_info)))
-    return config, model_info
-
-
-def task_for(experiment: Experiment, model_info: ModelInfo) -> Any:
-    return experiment.task or ("caption" if model_info.sees_images else "qa")
-
-
-def prompting_for(experiment: Experiment, model: ModelConfig, model_info: ModelInfo) -> Prompting:
-    task = task_for(experiment, model_info)
-    if task != "qa" and not model_info.sees_images:
-        raise HaluError(f"{model.name} takes no image, so it cannot do the task {task}")
-    if task == "qa" and model_info.sees_images:
-        raise HaluError(f"{model.name} is a vision-language model: its tasks are caption and vqa")
-    if (model_info.model_type, task) == ("blip", "vqa"):
-        raise HaluError("BLIP's captioning model takes no question: its task is caption")
-    prompt, tokens = DEFAULT_PROMPTS[task]
-    choices = (model.prompt, experiment.prompt, FAMILY_PROMPTS.get((model_info.model_type, task)), prompt)
-    prompt = next(choice for choice in choices if choice is not None)
-    if task != "caption" and "{question}" not in prompt:
-        raise HaluError(f"the prompt of a {task} task must hold {{question}}, where each question goes")
-    return Prompting(task, prompt, experiment.max_new_tokens or tokens, experiment.reply_start)
-
-
-def required_features(
-    experiment: Experiment, cluster: Cluster, model: ModelConfig, model_info: ModelInfo, labeller: Labeller
-) -> tuple[list[DetectorPlan], list[str], list[str]]:
-    """The run's detectors, and the tap groups and extra passes that it collects."""
-    chosen = experiment.taps.layers
-    layers = (
-        model_info.paper_layers
-        if chosen == "paper"
-        else range(1, model_info.n_layers + 1)
-        if chosen == "all"
-        else chosen
-    )
-    prompting, has_chair = prompting_for(experiment, model, model_info), labeller.config.rule == "chair"
-    setup = DetectorContext(
-        model,
-        prompting,
-        model_info,
-        tuple(sorted(set(layers))),
-        "after",
-        has_chair,
-        labeller.synonyms,
-        experiment.seed,
-    )
-    groups = {
-        "logits",
-        *["vision"] * model_info.sees_images,
-        *(f"states_{k}" for k in layers),
-        *experiment.taps.also,
-    }
-    for group in groups:
-        columns.check_group(group, model_info)
-    detector_plans = _detector_plans(experiment, setup, bool(cluster.gpus_per_worker))
-    needs = {
-        column
-        for detector_plan in detector_plans
-        for detector in detector_plan.boundary_configs
-        for column in detector.needs()
-    }
-    groups |= {group for group in map(columns.group_of, needs) if group}
-    for group in groups:
-        columns.check_group(group, model_info)
-    return detector_plans, sorted(groups), columns.passes_for(needs)
-
-
-def _detector_plans(experiment: Experiment, setup: DetectorContext, on_gpu: bool) -> list[DetectorPlan]:
-    named = experiment.detectors
-    names = registry.DETECTORS if named in (None, ["all"]) else dict.fromkeys([*registry.ALWAYS_BESIDE, *(named or ())])
-    kinds = [registry.find(name) for name in names if named or name not in registry.NEED_ANOTHER_PASS]
-    for name, count in Counter(kind.name for kind in kinds).items():
-        if count > 1:
-            raise HaluError(f"Two detectors are both called {name!r}. Give each class its own `name`.")
-    for name in experiment.sweep:
-        if name not in [kind.name for kind in kinds]:
-            registry.find(name)
-    detector_plans = []
-    for kind in kinds:
-        config = experiment.sweep.get(kind.name, SweepConfig())
-        config = replace(config, trials=experiment.trials if config.trials is None else config.trials)
-        refusals = {when: kind.unsupported_reason(replace(setup, when=when)) for when in kind.sides}
-        if all(refusals.values()) and named not in (None, ["all"]):
-            message = f"{kind.name} cannot run on {setup.model.name}: {refusals[kind.sides[0]]}"
-            if len(experiment.model) == 1:
-                raise HaluError(message)
-            say(message)
-        for side in (replace(setup, when=when) for when, refusal in refusals.items() if not refusal):
-            detector_plans.append(DetectorPlan(kind, side, search_for(kind, side, config, on_gpu)))
-    return detector_plans
-
-
-def model_name(config: ModelConfig) -> str:
-    return PurePosixPath(config.name).name if config.is_folder else config.name
-
-
-def data_name(config: DataConfig) -> str:
-    return config.name or config.source or PurePosixPath(config.path or "").name.partition(".")[0]
-
-
-def some_errors(errors: dict[str, str], most: int = 5) -> str:
+def first_errors(errors: dict[str, str], most: int = 5) -> str:
+    """Return a few examples' errors as indented lines, with a count of the rest."""
     lines = [f"  {id}: {why}" for id, why in list(errors.items())[:most]]
     return "\n".join(lines + [f"  and {len(errors) - most} more"] * (len(errors) > most))

@@ -5,23 +5,16 @@ from typing import Any
 
 from halu.cluster.resources import Cluster
 from halu.config.experiment import Experiment
-from halu.config.spaces import deepest
 from halu.datasets.sources import HOMES, DataConfig
 from halu.features import columns
 from halu.labels.rules import Labeller
 from halu.models.config import ModelConfig
 from halu.models.info import ModelInfo, value_bytes
-from halu.pipeline.collection import (
-    Collection,
-    Data,
-    data_name,
-    model_name,
-    prompting_for,
-    required_features,
-    resolve_model,
-    task_for,
-)
-from halu.store.artifact import Artifact
+from halu.pipeline.collection import Collection
+from halu.pipeline.detector_plans import prompting_for, required_features, task_for
+from halu.pipeline.ingest import Dataset, data_name
+from halu.pipeline.plan import resolve_model
+from halu.store import format1
 from halu.store.store import Store
 
 SMALL_BATCH = 8
@@ -39,11 +32,11 @@ def stages(experiment: Experiment, store: Store) -> list[dict[str, Any]]:
 def _stages(
     experiment: Experiment, cluster: Cluster, model: ModelConfig, model_info: ModelInfo, config: DataConfig
 ) -> list[dict[str, Any]]:
-    task, artifacts, count = task_for(experiment, model_info), {}, config.limit
-    labeller = Labeller(replace(experiment.labels, rule="chair" if task == "caption" else "match"), None)
+    task, states, count = task_for(experiment, model_info), {}, config.limit
+    labeller = Labeller(replace(experiment.labels, rule=task.label_rules[0]), None)  # type: ignore[arg-type]
     if config.source not in HOMES or (cluster.store.downloads / (config.source or "")).is_folder():
-        data = Data.read(experiment, config, task, cluster.store)
-        artifacts = Collection(experiment, cluster, model, model_info, data).artifacts
+        data = Dataset.read(config, task, experiment.labels, cluster.store)
+        states = _stored_so_far(Collection(experiment, cluster, model, model_info, data, dry_run=True))
         count, labeller = len(data.examples), data.labeller
     detector_plans, groups, passes = required_features(experiment, cluster, model, model_info, labeller)
     new = prompting_for(experiment, model, model_info).max_new_tokens
@@ -52,10 +45,10 @@ def _stages(
 
     def row(stage: str, row_bytes: float | None, memory: float | None = None, state: str | None = None) -> Any:
         return {
-            "model": model_name(model),
+            "model": model.short_name,
             "data": data_name(config),
             "stage": stage,
-            "state": state or _state(artifacts.get(stage)),
+            "state": state or states.get(stage, "to do"),
             "rows": count,
             "disk_gb": row_bytes and count and row_bytes * count / 1e9,
             "gpu_memory_gb": memory and memory / 1e9,
@@ -65,19 +58,26 @@ def _stages(
         row("inputs", PHOTO_BYTES if model_info.sees_images else TEXT_BYTES),
         row("generations", 16 * new, running),
     ]
-    rows += [row("found", TEXT_BYTES)] if "found" in artifacts else []
+    rows += [row("found", TEXT_BYTES)] if "found" in states else []
     rows += [row(group, _values(group, model_info, new) * value_bytes(model.dtype)) for group in groups]
     rows += [
         row("labels", TEXT_BYTES),
         *(row(name, TEXT_BYTES + PASS_VECTORS.get(name, 0) * 4 * model_info.hidden, running) for name in passes),
     ]
     for detector_plan in detector_plans:
-        depth = deepest(detector_plan.kind, detector_plan.setup, detector_plan.search)
+        depth = detector_plan.depth
         memory = depth and model_info.weight_bytes(model.dtype, depth) + SMALL_BATCH * model_info.cache_bytes(
             model.dtype, tokens, depth
         )
         trials = len(detector_plan.search.grid) + detector_plan.search.trials
-        rows.append(row(f"sweep {entrant.kind.name} ({entrant.setup.when})", None, memory or None, f"trials: {trials}"))
+        rows.append(
+            row(
+                f"sweep {detector_plan.kind.name} ({detector_plan.setup.when})",
+                None,
+                memory or None,
+                f"trials: {trials}",
+            )
+        )
     return rows
 
 
@@ -93,8 +93,17 @@ def _values(group: str, model_info: ModelInfo, new_tokens: int) -> int:
     return by_kind.get(kind, len(columns.schema(group, model_info)) * model_info.hidden)
 
 
-def _state(artifact: Artifact | None) -> str:
-    if artifact is None or not artifact.is_planned:
-        return "to do"
-    notes = artifact.notes()
-    return "stored" if all(notes) else f"{sum(map(bool, notes))} of {len(notes)} shards stored"
+def _stored_so_far(collection: Collection) -> dict[str, str]:
+    """Describe how much of each artifact the store already has for these examples, by role."""
+    collection.ingest()
+    collection.collect()
+    collection.run_extra_passes()
+    total, states = int(collection.good_N.sum()), {}
+    for role, pointers in collection.index.pointers.items():
+        stored = int(pointers.stored_N[collection.good_N].sum())
+        states[role] = "stored" if stored == total else f"{stored:,} of {total:,} rows stored" if stored else "to do"
+    if states["generations"] != "stored" and format1.has_outputs_for(
+        collection.cluster.store, collection.spec.generations
+    ):
+        states["generations"] += ", reusing what an earlier release stored"
+    return states

@@ -1,50 +1,79 @@
-"""The stage that asks the model more: each pass is computed once, for all the detectors that read it."""
+"""The stage that asks the model more. Each extra pass is computed once, for all the detectors that read it."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
-from halu.cluster.data import run_stage
-from halu.cluster.resources import Cluster
+from halu.cluster.resources import Cluster, Pool
 from halu.features import columns
-from halu.pipeline.generate import GenerationSpec, plan_shards
+from halu.models.config import ModelConfig
+from halu.pipeline.generation_spec import OUTPUT_KEY, GenerationSpec, stored_requests
+from halu.pipeline.stage import TASK_SECONDS, StageWorker
 from halu.store.artifact import Artifact
-from halu.store.parquet import to_table
+from halu.store.index import ExampleIndex
+from halu.store.keys import output_key
+from halu.store.writer import SegmentWriter
+
+
+def pass_artifacts(spec: GenerationSpec, names: list[str], nli: columns.NliModel | None) -> dict[str, Artifact]:
+    """Return the artifact of each of these extra passes."""
+    artifacts: dict[str, Artifact] = {}
+    for name in names:
+        schema, settings = columns.PASSES[name], dict[str, Any]()
+        if name in columns.NLI_PASSES and nli:
+            judge = ModelConfig(nli.name).short_name
+            settings = {"samples": artifacts["samples"].name, "nli": judge, "nli_revision": nli.revision}
+        schema = schema.append(OUTPUT_KEY) if name == "samples" else schema
+        artifacts[name] = spec.derived(name, columns.version_of(name), schema, asks=name, **settings)
+    return artifacts
 
 
 @dataclass
-class PassShard:
+class PassWorker(StageWorker):
+    """Runs extra passes on stored outputs.
+
+    A pass that judges samples is keyed by those exact samples. It runs in passing when they are drawn, and
+    `on_samples` makes a stage that fills in the rest.
+    """
+
     spec: GenerationSpec
-    passes: dict[str, Artifact]
-    nli: columns.NliModel | None = None
+    artifacts: dict[str, Artifact]
+    nli: columns.NliModel | None
+    on_samples: bool = False
 
-    def __call__(self, shard: int) -> None:
-        """Those that judge samples come second, so that they judge the shard of samples that the store kept."""
-        names = [name for name, artifact in self.passes.items() if artifact.note(shard) is None]
-        self._run(shard, [name for name in names if name not in columns.NLI_PASSES], self.spec.generations)
-        if judges := [name for name in names if name in columns.NLI_PASSES]:
-            samples = self.passes["samples"]
-            self._run(shard, judges, samples, samples.read_shard(shard, ["error", "samples"]).to_pylist())
+    def __post_init__(self) -> None:
+        self.title = ", ".join(self.required)
 
-    def _run(self, shard: int, names: list[str], upstream: Artifact, samples: list[Any] | None = None) -> None:
-        # The engine comes first, since it has the quick way to import torch.
-        spec, engine = self.spec, self.spec.engine
+    @property
+    def required(self) -> list[str]:
+        return [name for name in self.artifacts if (name in columns.NLI_PASSES) == self.on_samples]
+
+    def pool(self, cluster: Cluster, tasks: int) -> Pool:
+        return self.spec.pool(cluster, tasks)
+
+    def rows_per_task(self, pool: Pool) -> float:
+        return TASK_SECONDS / self.spec.estimated_seconds(pool)
+
+    def compute(self, todo: ExampleIndex, roles: list[str], writer: SegmentWriter) -> None:
         from halu.inference.passes import run_passes
 
-        requests, failed = spec.requests(spec.generations.shards[shard], generated=True)
-        basis = (upstream.note(shard) or {})["digest"]
-        seconds: dict[str, float] = {}
-        for name, rows in run_passes(engine, requests, names, self.nli, samples, seconds):
-            table = to_table(failed + rows, columns.PASSES[name])
-            self.passes[name].write(shard, table, basis, seconds.get(name, 0))
+        engine = self.spec.engine
+        names = roles + [name for name in self.artifacts if name in columns.NLI_PASSES and "samples" in roles]
+        for part in self.paced(todo, writer):
+            requests, seconds, samples = stored_requests(part, with_outputs=True), dict[str, float](), None
+            if self.on_samples:
+                samples = [
+                    row | {"id": r.id} for r, row in zip(requests, part.read("samples", ["samples"]), strict=True)
+                ]
+            found: dict[str, dict[str, Any]] = {request.id: {} for request in requests}
+            for name, rows in run_passes(engine, requests, names, self.nli, samples, seconds):
+                for row in rows:
+                    found[row["id"]][name] = row | {"key": row["id"], "seconds": seconds.get(name, 0) / len(rows)}
+            for key, own in found.items():
+                writer.add(_keyed_by_samples(key, own) if "samples" in own else own)
 
 
-def run_extra_passes(
-    cluster: Cluster, spec: GenerationSpec, passes: dict[str, Artifact], nli: columns.NliModel | None = None
-) -> None:
-    if not passes:
-        return
-    plan_shards(cluster, spec, passes.values())
-    outputs = [(a, passes["samples"] if name in columns.NLI_PASSES else spec.generations) for name, a in passes.items()]
-    pool = functools.partial(spec.pool, cluster)
-    run_stage(cluster, ", ".join(passes), outputs, PassShard(spec, passes, nli), pool)
+def _keyed_by_samples(key: str, rows: dict[str, Any]) -> dict[str, Any]:
+    if "error" in rows["samples"]:
+        return {name: row for name, row in rows.items() if name not in columns.NLI_PASSES}
+    rows["samples"]["output_key"] = drawn = output_key(key, [rows["samples"]["samples"]])
+    return {name: row | {"key": drawn} if name in columns.NLI_PASSES else row for name, row in rows.items()}

@@ -1,13 +1,11 @@
-"""The stages that label: objects found in unannotated photos, and a verdict on each output."""
+"""The stages that label: finding the objects in photos that have no annotations, and judging each output."""
 
 import functools
-from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from halu.cluster.data import run_stage
 from halu.cluster.resources import Cluster, Pool
 from halu.datasets.example import Example
 from halu.datasets.images import decode_image
@@ -15,105 +13,102 @@ from halu.errors import HaluError
 from halu.labels.rules import LABELS, Labeller
 from halu.models.config import ModelConfig, resolve_revision
 from halu.models.info import read_model_info
-from halu.pipeline.generate import GenerationSpec
-from halu.progress import say
-from halu.store.artifact import Artifact
-from halu.store.parquet import to_table
+from halu.pipeline.generation_spec import GenerationSpec
+from halu.pipeline.ingest import TRUTH
+from halu.pipeline.stage import StageWorker
+from halu.store.index import ExampleIndex
 from halu.store.store import Store
+from halu.store.writer import SegmentWriter
 
 FOUND = pa.schema({"object_scores": pa.list_(pa.float32())})
 """The detector's score for each category, in the vocabulary's order. Another threshold needs no new scores."""
 FOUND_VERSION = 2
 OBJECT_DETECTOR_BYTES = 1 << 29
+# A rule labels this many tasks' rows in less time than a worker takes to start.
+MOST_TASKS_IN_DRIVER = 500
 
 
-@dataclass
-class FindShard:
-    labeller: Labeller
-    inputs: Artifact
-    found: Artifact
+def label_key(output_key: Any, truth_key: Any) -> Any:
+    """Return the key of a label, or an Arrow array of them. It is null where either part is."""
+    return pc.binary_join_element_wise(output_key, truth_key, "-")
 
-    def __call__(self, shard: int) -> None:
-        rows = self.inputs.read_shard(shard, ["error", "image"]).to_pylist()
-        vocabulary = self.labeller.vocabulary
-        for row in rows:
-            if not row["error"]:
-                [scores] = self.finder.scores([decode_image(row["image"])], vocabulary)
-                row["object_scores"] = [scores[category] for category in vocabulary.categories]
-        self.found.write(shard, to_table(rows, FOUND))
+
+class FindWorker(StageWorker):
+    """Scores every category of the vocabulary in each picture, with an object detector."""
+
+    title = "find objects"
+
+    def __init__(self, store: Store, labeller: Labeller) -> None:
+        self.labeller, self.name = labeller, labeller.config.object_detector or ""
+        recipe = {"detector": resolve_revision(ModelConfig(self.name)), "vocabulary": labeller.synonyms}
+        self.artifacts = {"found": store.artifact("objects-model-labelled", FOUND_VERSION, FOUND, **recipe)}
+
+    def pool(self, cluster: Cluster, tasks: int) -> Pool:
+        return cluster.model_pool(OBJECT_DETECTOR_BYTES, tasks, min(cluster.gpus_per_worker, 1))
+
+    def compute(self, todo: ExampleIndex, roles: list[str], writer: SegmentWriter) -> None:
+        finder, vocabulary = self._finder, self.labeller.vocabulary
+        for part in self.paced(todo, writer):
+            for key, picture in zip(part.examples["key"].to_pylist(), part.read("pictures", ["image"]), strict=True):
+                [scores] = finder.scores([decode_image(picture["image"])], vocabulary)
+                writer.add({"found": {"key": key, "object_scores": [scores[name] for name in vocabulary.categories]}})
 
     @functools.cached_property
-    def finder(self) -> Any:
+    def _finder(self) -> Any:
         import torch
 
         from halu.labels.detection import ObjectFinder
 
-        config, vocabulary = self.labeller.config, self.labeller.vocabulary
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        finder = ObjectFinder(config.object_detector or "", device)
+        finder, vocabulary = (
+            ObjectFinder(self.name, "cuda" if torch.cuda.is_available() else "cpu"),
+            self.labeller.vocabulary,
+        )
         if unseen := sorted(set(vocabulary.categories) - set(finder.categories(vocabulary))):
             raise HaluError(
-                f"{config.object_detector} cannot see {', '.join(unseen[:5])}, so every mention of these would count "
-                "as a hallucination. Give labels.vocabulary only the categories that it knows"
+                f"{self.name} cannot see {', '.join(unseen[:5])}, so every mention of these would count as a "
+                "hallucination. Give labels.vocabulary only the categories that it knows."
             )
         return finder
 
 
-@dataclass
-class LabelShard:
-    labeller: Labeller
-    spec: GenerationSpec
-    truth: Artifact
-    found: Artifact | None
-    labels: Artifact
+class LabelWorker(StageWorker):
+    """Applies the label rule to stored outputs."""
 
-    def __call__(self, shard: int) -> None:
-        outputs = self.spec.generations.read_shard(shard, ["error", "text"]).to_pylist()
-        good = [row for row in outputs if not row["error"]]
-        ids = [row["id"] for row in good]
-        questions = self.spec.inputs.read(["question"], ids)["question"].to_pylist()
-        truths = self.truth.read(ids=ids).drop_columns("error").to_pylist()
-        examples = [Example(**truth, question=question) for truth, question in zip(truths, questions, strict=True)]
-        detected = None
-        if self.found:
-            found = self.found.read(["object_scores"], ids)["object_scores"].to_pylist()
-            categories = self.labeller.vocabulary.categories
-            detected = [dict(zip(categories, scores, strict=True)) if scores else None for scores in found]
-        rows = self.labeller.label(examples, [row["text"] for row in good], detected)
-        failed = [row for row in outputs if row["error"]]
-        self.labels.write(shard, to_table(rows + failed, LABELS), self.spec.basis(shard))
+    title = "label"
 
+    def __init__(self, spec: GenerationSpec, labeller: Labeller, finding: FindWorker | None) -> None:
+        self.labeller, recipe = labeller, labeller.spec
+        found = finding.artifacts["found"].name if finding else None
+        self.artifacts = {"labels": spec.derived("labels", recipe.pop("rule_version"), LABELS, found=found, **recipe)}
 
-def found_artifact(store: Store, labeller: Labeller, inputs: Artifact) -> Artifact | None:
-    if not labeller.finds_objects:
-        return None
-    config = labeller.config
-    spec = {
-        "data": inputs.name,
-        "detector": resolve_revision(ModelConfig(config.object_detector or "")),
-        "scores_version": FOUND_VERSION,
-        "vocabulary": labeller.synonyms,
-    }
-    return store.artifact("objects-model-labelled", spec)
+    def pool(self, cluster: Cluster, tasks: int) -> Pool | None:
+        if self.labeller.judges_locally:
+            judge = read_model_info(ModelConfig(self.labeller.config.judge or ""))
+            return cluster.model_pool(judge.weight_bytes(cluster.dtype), tasks)
+        if self.labeller.asks_a_model:
+            # An endpoint has a rate limit, and one worker already sends it several requests at a time.
+            return cluster.light_pool(1)
+        return cluster.light_pool(tasks // MOST_TASKS_IN_DRIVER) if tasks > MOST_TASKS_IN_DRIVER else None
 
+    def compute(self, todo: ExampleIndex, roles: list[str], writer: SegmentWriter) -> None:
+        for part in self.paced(todo, writer):
+            outputs = [row["text"] for row in part.read("generations", ["text"])]
+            rows = self.label(self.ground_truth(part), outputs)
+            for key, row in zip(part.examples["key"].to_pylist(), rows, strict=True):
+                writer.add({"labels": row | {"key": key}})
 
-def find_objects(cluster: Cluster, labeller: Labeller, inputs: Artifact, found: Artifact) -> None:
-    def pool(tasks: int) -> Pool:
-        return cluster.model_pool(OBJECT_DETECTOR_BYTES, tasks, min(cluster.gpus_per_worker, 1))
+    def ground_truth(self, todo: ExampleIndex) -> list[tuple[Example, dict[str, float] | None]]:
+        """Read what the rule needs of each example, and the object detector's scores for its picture if any."""
+        texts, truths = todo.read("inputs", ["question", "context"]), todo.read("truth", TRUTH.names)
+        ids, groups = (todo.examples[name].to_pylist() for name in ("id", "group"))
+        examples = [
+            Example(id, group, **text, **truth)
+            for id, group, text, truth in zip(ids, groups, texts, truths, strict=True)
+        ]
+        found = (row["object_scores"] for row in todo.read("found", FOUND.names))
+        detected = (scores and dict(zip(self.labeller.vocabulary.categories, scores, strict=True)) for scores in found)
+        return list(zip(examples, detected, strict=True))
 
-    found.plan(lambda: inputs.shards)
-    run_stage(cluster, "find objects", [(found, None)], FindShard(labeller, inputs, found), pool)
-
-
-def label(cluster: Cluster, work: LabelShard) -> None:
-    def pool(tasks: int) -> Pool:
-        if not work.labeller.judges_locally:
-            # An endpoint has a rate limit, and a rule gets through hundreds of shards while a worker starts.
-            return cluster.light_pool(1 if work.labeller.config.judge_url else 1 + tasks // 200)
-        judge = read_model_info(ModelConfig(work.labeller.config.judge or ""))
-        return cluster.model_pool(judge.weight_bytes(cluster.dtype), tasks)
-
-    run_stage(cluster, "label", [(work.labels, work.spec.generations)], work, pool)
-    reasons = Counter(filter(None, work.labels.read(["reason"])["reason"].to_pylist()))
-    for reason, count in reasons.most_common():
-        say(f"{count:,} {'output has' if count == 1 else 'outputs have'} no label, because {reason}.")
+    def label(self, truths: list[tuple[Example, dict[str, float] | None]], outputs: list[str]) -> list[dict[str, Any]]:
+        """Return a row of `LABELS` for each output, given its entry from `ground_truth`."""
+        return self.labeller.label([example for example, _ in truths], outputs, [scores for _, scores in truths])

@@ -1,162 +1,148 @@
-"""The whole flow, in order: collect, sweep, test once, report."""
+"""A whole run, in order: collect, sweep, test once, report."""
 
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+import pyarrow as pa
 
 import halu
 from halu.cluster.resources import Cluster
-from halu.cluster.tune import run_sweeps
 from halu.config.experiment import Experiment
 from halu.evaluation.leaderboard import grid_rows, leaderboard
 from halu.evaluation.selection import Finalist
-from halu.evaluation.splits import check_sizes, split
 from halu.features.columns import passes_for
-from halu.pipeline.collection import Collection, model_name, plan, some_errors
-from halu.pipeline.sweep import LabelledSplits, Sweep
+from halu.pipeline.collection import Collection
+from halu.pipeline.labelled_splits import LabelledSplits, check_both_classes, check_split_sizes, labelled_splits
+from halu.pipeline.plan import plan
+from halu.pipeline.run_log import RunLog
+from halu.pipeline.summary import say_summary, summarise
+from halu.pipeline.sweep import Sweep, run_sweeps
 from halu.pipeline.transfer import score_elsewhere
 from halu.progress import say
-from halu.store.records import fingerprint
 from halu.store.rows import Rows
-from halu.store.runs import Run, write_run
+from halu.store.run_record import RunRecord, SweepRecord
+from halu.store.runs import begin_run, write_run
 from halu.store.store import Store
 
 
-def run_experiment(experiment: Experiment, store: Store, collect_only: bool = False) -> Run:
-    cluster = Cluster(experiment.resources, store)
-    collections = plan(experiment, cluster, will_run=True)
-    run: Run = {
-        "name": experiment.name,
-        "state": "collecting",
-        "version": halu.__version__,
-        "experiment": experiment.model_dump(mode="json"),
-        "collections": [_describe(collection) for collection in collections],
-        "sweeps": [],
-        "results": [],
-        "grid": [],
-    }
+def run_experiment(
+    experiment: Experiment, store: Store, collect_only: bool = False, verbose: bool = False
+) -> RunRecord:
+    """Take an experiment through every stage, computing only what the store lacks, and return the run's record.
+
+    Args:
+        collect_only: Stop when the outputs are labelled.
+        verbose: Also print Ray's and the workers' logs, which otherwise go only to the run's log in the store.
+    """
+    with RunLog(verbose) as log:
+        cluster = Cluster(experiment.resources, store)
+        collections = plan(experiment, cluster, will_run=True)
+        settings, records = experiment.model_dump(mode="json"), tuple(each.record for each in collections)
+        run = RunRecord(experiment.name, "collecting", halu.__version__, settings, records)
+        begin_run(store, run)
+        log.keep_in(store.runs / experiment.name)
+        run = _saved(store, _collect(run, collections, collect_only))
+        if collect_only:
+            return run
+        for collection in collections:
+            check_both_classes(collection, collection.labels(), collection.title)
+        for budget in experiment.split.budgets:
+            swept = []
+            for number, collection in enumerate(collections):
+                run, sweeps = _sweep(run, collection, budget, number)
+                swept.append(sweeps)
+            if experiment.transfer:
+                run = replace(run, results=run.results + _transfer_results(collections, swept, budget))
+        run = _saved(store, replace(run, state="complete"))
+        from halu.report.page import render_page
+
+        (page := store.runs / experiment.name / "report.html").write(render_page(store, run).encode())
+        say(f"The report is {page}")
+        return run
+
+
+def _saved(store: Store, run: RunRecord) -> RunRecord:
     write_run(store, run)
+    return run
+
+
+def _collect(run: RunRecord, collections: Sequence[Collection], collect_only: bool) -> RunRecord:
+    """Label every collection's outputs. All that can fail without the model is checked for all of them first."""
     for collection in collections:
         collection.ingest()
     for collection in () if collect_only else collections:
         collection.check_resources()
-        groups = {example.id: example.group for example in collection.data.examples}
-        check_sizes(groups, experiment.split, experiment.seed, collection.title)
-    for collection, record in zip(collections, run["collections"], strict=True):
-        collection.collect()
-        record["summary"] = collection.summary()
-        _say_summary(collection, record["summary"])
-    run["state"] = "collected" if collect_only else "sweeping"
-    write_run(store, run)
-    if collect_only:
-        return run
-
+        check_split_sizes(collection)
+    records = []
     for collection in collections:
-        collection.check_both_classes(collection.labelled(), collection.title)
-    for budget in experiment.split.budgets:
-        swept = [_sweep(run, cluster, collection, budget) for collection in collections]
-        for source, sweeps in zip(collections, swept, strict=True) if experiment.transfer else ():
-            for target, [other, *_] in zip(collections, swept, strict=True):
-                if target is not source and target.spec.model == source.spec.model:
-                    tables = score_elsewhere(cluster, sweeps, other.splits)
-                    place = _place(source, sweeps[0].splits, budget) | {"data": target.data.name}
-                    run["results"] += _leaderboard(place, target, sweeps, other.splits, tables)
-    run["state"] = "complete"
-    write_run(store, run)
-    from halu.report.page import render_page
-
-    (page := store.runs / experiment.name / "report.html").write(render_page(store, run).encode())
-    say(f"The report is {page}")
-    return run
+        collection.collect()
+        say_summary(collection, summary := summarise(collection))
+        records.append(
+            replace(collection.record, index=collection.index.save(collection.cluster.store), summary=summary)
+        )
+    return replace(run, state="collected" if collect_only else "sweeping", collections=tuple(records))
 
 
-def _sweep(run: Run, cluster: Cluster, collection: Collection, budget: int | None) -> list[Sweep]:
-    splits = labelled_splits(collection, budget)
+def _sweep(run: RunRecord, collection: Collection, budget: int | None, number: int) -> tuple[RunRecord, list[Sweep]]:
+    """Sweep every detector on the run's collection of this number, and save the results as they come."""
+    cluster, splits, records = collection.cluster, labelled_splits(collection, budget), list(run.collections)
     if collection.passes:
-        # They come after the split's checks, which are cheap, and may find more bad examples.
-        collection.ask_more()
+        # The extra passes come after the split's checks, which are cheap. They may find more bad examples.
+        collection.run_extra_passes()
         splits = labelled_splits(collection, budget)
-    sweeps = [Sweep.of(cluster.store, e.kind, e.setup, e.search, splits) for e in collection.detector_plans]
-    place, earlier = _place(collection, splits, budget), run["results"]
-    run["sweeps"] += [place | _name(sweep) | {"folder": sweep.folder.location.name} for sweep in sweeps]
-    write_run(cluster.store, run)
+        records[number] = replace(records[number], index=collection.index.save(cluster.store))
+    sweeps = [Sweep.of(cluster.store, detector_plan, splits) for detector_plan in collection.detector_plans]
+    shared, earlier = _shared_columns(collection, splits, budget), run.results
+    new = tuple(SweepRecord(**shared, **_name(sweep), folder=sweep.folder.location.name) for sweep in sweeps)
+    run = _saved(cluster.store, replace(run, collections=tuple(records), sweeps=run.sweeps + new))
     for _ in run_sweeps(cluster, sweeps):
-        done = [sweep for sweep in sweeps if sweep.folder.finalist()]
-        run["results"] = earlier + _leaderboard(place, collection, done, splits)
-        write_run(cluster.store, run)
+        run = _saved(cluster.store, replace(run, results=earlier + _results(shared, collection, sweeps, splits)))
     test = Rows(splits.columns, splits.split.test)
     for sweep in (sweep for sweep in sweeps if sweep.kind.has_grid_table):
-        train = splits.rows("train") if sweep.setup.has_chair else None
-        run["grid"] += [place | _name(sweep) | row for row in grid_rows(sweep.folder, test, train)]
-    return sweeps
+        rows = grid_rows(sweep.folder, test, splits.rows("train") if sweep.setup.labelled_spans else None)
+        run = replace(run, grid=run.grid + tuple(shared | _name(sweep) | row for row in rows))
+    return run, sweeps
 
 
-def labelled_splits(collection: Collection, budget: int | None) -> LabelledSplits:
-    experiment, labelled = collection.experiment, collection.labelled()
-    groups = {example.id: example.group for example in collection.data.examples if example.id in labelled}
-    sides = split(groups, experiment.split, experiment.seed, budget)
-    for side in ("train", "validation"):
-        labels = {id: labelled[id] for id in getattr(sides, side)}
-        collection.check_both_classes(labels, f"the {side} rows of {collection.title}", ", or change split.*")
-    if not sides.test:
-        collection.check_both_classes({}, f"the test rows of {collection.title}", ", or raise split.test")
-    basis = fingerprint(
-        [
-            collection.labels.name,
-            collection.labels.digest,
-            collection.spec.generations.digest,
-            asdict(sides),
-        ]
-    )
-    return LabelledSplits(collection.columns, sides, basis, collection.data.labeller.source)
+def _transfer_results(
+    collections: Sequence[Collection], swept: Sequence[list[Sweep]], budget: int | None
+) -> tuple[dict[str, Any], ...]:
+    """Test each collection's finalists on the same model's other data sets."""
+    results: tuple[dict[str, Any], ...] = ()
+    for source, sweeps in zip(collections, swept, strict=True):
+        for target, [other, *_] in zip(collections, swept, strict=True):
+            if target is not source and target.spec.model == source.spec.model:
+                scores = score_elsewhere(source.cluster, sweeps, other.splits)
+                shared = _shared_columns(source, sweeps[0].splits, budget) | {"data": target.data.name}
+                results += _results(shared, target, sweeps, other.splits, scores)
+    return results
 
 
-def _leaderboard(
-    place: dict[str, Any],
+def _results(
+    shared: dict[str, Any],
     tested: Collection,
-    sweeps: list[Sweep],
+    sweeps: Sequence[Sweep],
     splits: LabelledSplits,
-    tables: list[Any] | None = None,
-) -> list[Any]:
+    test_scores: list[pa.Table] | None = None,
+) -> tuple[dict[str, Any], ...]:
+    """Return the leaderboard of the sweeps that have a finalist. A detector's cost includes its extra passes."""
     finalists = []
     for sweep in sweeps:
-        finalist = Finalist.load(sweep.kind.name, sweep.setup.when, sweep.folder)
-        assert finalist is not None
-        passes = passes_for((sweep.folder.finalist() or {})["needs"])
-        extra = sum(tested.passes[name].seconds_per_row for name in passes)
-        finalists.append(replace(finalist, seconds_per_row=finalist.seconds_per_row + extra))
-    rows = leaderboard(finalists, Rows(splits.columns, splits.split.test), tables) if finalists else []
-    return [place | row for row in rows]
+        if finalist := Finalist.load(sweep.kind.name, sweep.setup.when, sweep.folder):
+            passes = passes_for((sweep.folder.finalist() or {})["needs"])
+            extra = sum(tested.index.seconds_per_row(name) for name in passes)
+            finalists.append(replace(finalist, seconds_per_row=finalist.seconds_per_row + extra))
+    rows = leaderboard(finalists, Rows(splits.columns, splits.split.test), test_scores) if finalists else []
+    return tuple(shared | row for row in rows)
 
 
-def _place(collection: Collection, splits: LabelledSplits, budget: int | None) -> dict[str, Any]:
-    names = {"model": model_name(collection.spec.model), "data": collection.data.name}
+def _shared_columns(collection: Collection, splits: LabelledSplits, budget: int | None) -> dict[str, Any]:
+    """Return the columns that are the same in every result row of this collection and label budget."""
+    names = {"model": collection.spec.model.short_name, "data": collection.data.name}
     counts = {"n_train": len(splits.split.train), "n_validation": len(splits.split.validation)}
     return names | {"trained_on": collection.data.name, "train_labels": budget, "labels": splits.labels} | counts
 
 
-def _name(sweep: Sweep) -> dict[str, str]:
+def _name(sweep: Sweep) -> dict[str, Any]:
     return {"detector": sweep.kind.name, "when": sweep.setup.when}
-
-
-def _describe(collection: Collection) -> dict[str, Any]:
-    spec = collection.spec
-    return {
-        "model": model_name(spec.model),
-        "data": collection.data.name,
-        "labels": collection.data.labeller.source,
-        "model_config": asdict(spec.model),
-        "prompting": asdict(spec.prompting),
-        "n_layers": spec.model_info.n_layers,
-        "artifacts": {role: artifact.name for role, artifact in collection.artifacts.items()},
-    }
-
-
-def _say_summary(collection: Collection, summary: dict[str, Any]) -> None:
-    apart = ", ".join(f"{summary[kind]} {kind}" for kind in ("bad", "empty", "refusal", "unlabelled") if summary[kind])
-    say(
-        f"{collection.title}: {summary['hallucinated']} of {summary['labelled']} outputs are hallucinated "
-        f"({collection.data.labeller.source}); {summary['truncated']} were cut off"
-        + (f"; left out: {apart}" if apart else "")
-    )
-    if summary["bad"]:
-        say(some_errors(collection.errors()))

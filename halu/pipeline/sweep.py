@@ -1,142 +1,120 @@
-"""One detector's sweep as it lies in the store: its trials, and its finalist."""
+"""The sweep stage: each detector's trials on the validation rows, and the fit of its finalist."""
 
-import functools
-import time
-import uuid
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from halu.config.spaces import Search, deepest
+from halu.cluster.resources import Cluster
+from halu.cluster.train import train_on_ray
+from halu.cluster.training_plan import plan_training
+from halu.cluster.tunable import Search
+from halu.cluster.tune import fit_finalists, run_trials, send_by_value
 from halu.detectors.base import Collapsed, Detector, DetectorContext, Settings
-from halu.detectors.calibrated import CalibratedDetector
-from halu.detectors.registry import code_digest
+from halu.detectors.registry import code_digest, is_built_in
 from halu.errors import HaluError
-from halu.evaluation.calibration import Calibrator
 from halu.evaluation.metrics import auroc
-from halu.evaluation.splits import Split
-from halu.evaluation.thresholds import choose_threshold
+from halu.pipeline.detector_plans import DetectorPlan
+from halu.pipeline.finalise import finalise
+from halu.pipeline.labelled_splits import LabelledSplits
+from halu.progress import say
 from halu.store.records import fingerprint
-from halu.store.rows import Rows, StoredColumns
-from halu.store.store import Store, named
+from halu.store.rows import Rows
+from halu.store.store import Store, fingerprinted_name
 from halu.store.sweeps import SweepFolder
 
 
 @dataclass
-class LabelledSplits:
-    """The labelled rows that a run's detectors share."""
-
-    columns: StoredColumns
-    split: Split
-    basis: str
-    """A digest of the outputs, their labels and the split."""
-    labels: str
-
-    def rows(self, side: str) -> Rows:
-        """Test and calibration rows never show a detector their labels."""
-        return Rows(self.columns, getattr(self.split, side), labelled=side in ("train", "validation"))
-
-
-@dataclass
 class Sweep:
+    """One detector's search on one set of labelled rows. It is sent to the workers, as a `Tunable`."""
+
     kind: type[Detector]
     setup: DetectorContext
     search: Search
     splits: LabelledSplits
     folder: SweepFolder
+    depth: int = 0
+    """The most decoder layers that a trial runs. It is 0 for a detector that only reads stored columns."""
 
     @staticmethod
-    def of(
-        store: Store, kind: type[Detector], setup: DetectorContext, search: Search, splits: LabelledSplits
-    ) -> "Sweep":
-        code = [kind.changed_in, code_digest(kind)]
-        facts = {"layers": setup.layers, "seed": setup.seed}
-        spec = {"basis": splits.basis, "code": code, "search": asdict(search), **facts}
-        return Sweep(kind, setup, search, splits, SweepFolder(store.sweeps / named(f"{kind.name}-{setup.when}", spec)))
+    def of(store: Store, plan: DetectorPlan, splits: LabelledSplits) -> "Sweep":
+        """Return a plan's sweep, in a folder that is named by everything that decides its trials."""
+        recipe = {
+            "rows": splits.upstream_digest,
+            "features": splits.columns.artifacts_holding(plan.needs),
+            "version": [plan.kind.version(), code_digest(plan.kind)],
+            "search": asdict(plan.search),
+            "layers": plan.setup.layers,
+            "seed": plan.setup.seed,
+        }
+        folder = SweepFolder(store.sweeps / fingerprinted_name(f"{plan.kind.name}-{plan.setup.when}", recipe))
+        return Sweep(plan.kind, plan.setup, plan.search, splits, folder, plan.depth)
 
     @property
     def title(self) -> str:
         return self.kind.name if len(self.kind.sides) == 1 else f"{self.kind.name} ({self.setup.when})"
 
     @property
-    def through_model(self) -> bool:
-        return hasattr(self.kind, "depth")
-
-    @functools.cached_property
-    def depth(self) -> int:
-        return deepest(self.kind, self.setup, self.search)
-
-    @property
     def has_choices(self) -> bool:
+        """Whether there is more than one setting to try."""
         return len(self.search.grid) + self.search.trials > 1
 
+    def rows(self, side: str) -> Rows:
+        return self.splits.rows(side)
+
     def make(self, settings: Settings) -> Any:
+        """Return an unfitted detector with these settings."""
         return self.kind(self.setup, **settings)
 
     def best_settings(self) -> Settings:
-        """The best trial on the validation rows."""
+        """Return the settings of the best trial on the validation rows, with the final fit's changes."""
         if not self.has_choices:
             return self.search.grid[0] | self.search.final
         if not (trials := [trial for trial in self.folder.trials() if trial["auroc"] is not None]):
-            raise HaluError(f"every fit of {self.title} collapsed. Do the states vary between examples?")
+            raise HaluError(f"Every fit of {self.title} collapsed. Check that the states vary between examples.")
         best = max(trials, key=lambda trial: (trial["auroc"], fingerprint(trial["settings"])))
         return best["settings"] | self.search.final
 
     def run_trial(self, settings: Settings) -> dict[str, Any]:
-        """Fit a detector that reads stored columns."""
-        detector, validation = self.make(settings), self.splits.rows("validation")
+        """Fit a detector that reads stored columns, and return its validation `auroc` and the trial's `state`."""
+        detector, validation = self.make(settings), self.rows("validation")
         try:
-            scores_N = detector.fit(self.splits.rows("train"), validation)
+            scores_N = detector.fit(self.rows("train"), validation)
             if not np.isfinite(scores_N).all() or np.ptp(scores_N) == 0:
                 raise Collapsed("every row got the same score")
         except Collapsed as error:
             return {"auroc": None, "state": f"collapsed: {error}"}
         if self.kind.has_grid_table and settings in self.search.grid:
-            test = self.splits.rows("test")
+            test = self.rows("test")
             self.folder.write_grid_scores(settings, pa.table({"id": test.ids, "score": detector.score(test)}))
         return {"auroc": auroc(validation.labels, scores_N), "state": "complete"}
 
     def fit_finalist(self) -> None:
+        """Fit the best settings of a detector that reads stored columns, and store it as the finalist."""
         detector = self.make(self.best_settings())
-        self.conclude(detector, detector.fit(self.splits.rows("train"), self.splits.rows("validation")))
+        self.finalise(detector, detector.fit(self.rows("train"), self.rows("validation")))
 
-    def conclude(self, detector: Detector, validation_N: np.ndarray, workers: int = 1, save: bool = True) -> None:
-        """Score the held-out rows, once, and store the calibrated detector with its scores.
+    def finalise(self, detector: Detector, validation_N: np.ndarray, workers: int = 1, save: bool = True) -> None:
+        """Calibrate and test a fitted detector. Of several `workers` that share the scoring, one is to `save` it."""
+        finalise(detector, validation_N, self.splits, self.folder if save else None, workers)
 
-        `workers` share the scoring, and one of them is to `save`.
-        """
-        split, validation = self.splits.split, self.splits.rows("validation")
-        held = self.splits.rows("calibration") + self.splits.rows("test")
-        start = time.monotonic()
-        scores_N = np.asarray(detector.score(held), dtype=float)
-        seconds = workers * (time.monotonic() - start) / len(held)
-        if scores_N.shape != (len(held),) or not np.isfinite(scores_N).all():
-            raise HaluError(f"{self.title} must give one finite score for each row")
-        if not save:
-            return
-        # The calibrator keeps the ranking, so fitting it here leaves the calibration rows free to set thresholds.
-        known = validation + Rows(self.splits.columns, split.calibration)
-        scores_N = np.concatenate([validation_N, scores_N])
-        calibrator = Calibrator.fit(scores_N[: len(known)], known.labels)
-        everyone = known + Rows(self.splits.columns, split.test)
-        sides = [side for side in ("validation", "calibration", "test") for _ in getattr(split, side)]
-        if (train_N := detector.held_out_scores(train := self.splits.rows("train"))) is not None:
-            everyone, sides, scores_N = everyone + train, sides + ["train"] * len(train), np.append(scores_N, train_N)
-        columns = {"id": everyone.ids, "split": sides, "group": everyone["group"], "label": everyone.labels}
-        columns |= {"score": scores_N, "risk": calibrator(scores_N)}
-        if (details := detector.details(held)) is not None:
-            columns["details"] = [None] * len(validation) + details + [None] * sides.count("train")
-        files, scores = uuid.uuid4().hex[:8], pa.table(columns)
-        CalibratedDetector(detector, calibrator, choose_threshold(scores), labels=self.splits.labels).save(
-            self.folder.location / files
-        )
-        record = {
-            "files": files,
-            "settings": detector.settings,
-            "needs": detector.needs(),
-            "validation_auroc": auroc(validation.labels, np.asarray(validation_N, dtype=float)),
-            "seconds_per_row": seconds,
-        }
-        self.folder.write_finalist(record, scores)
+
+def run_sweeps(cluster: Cluster, sweeps: Sequence[Sweep]) -> Iterator[None]:
+    """Give every sweep a finalist. Yield when the quick detectors are done, and after each that trains on the model."""
+    todo = [sweep for sweep in sweeps if sweep.folder.finalist() is None]
+    for sweep in (sweep for sweep in todo if not is_built_in(sweep.kind)):
+        send_by_value(sweep.kind)
+    if quick := [sweep for sweep in todo if not sweep.depth]:
+        run_trials(cluster, [sweep for sweep in quick if sweep.has_choices], None)
+        fit_finalists(cluster, quick)
+    yield
+    for sweep in (sweep for sweep in todo if sweep.depth):
+        if sweep.has_choices:
+            run_trials(cluster, [sweep], plan_training(cluster, sweep, sweep.depth))
+        settings = sweep.best_settings()
+        training = plan_training(cluster, sweep, sweep.make(settings).depth)
+        say(f"The final fit of {sweep.title} runs on Ray Train, on {training}.")
+        train_on_ray(sweep, settings, training, final=True)
+        yield

@@ -7,7 +7,7 @@ from halu.report.object_charts import object_charts
 from halu.report.paper_charts import model_charts, paper_charts
 from halu.report.sweep_charts import sweep_charts
 from halu.store.files import Location
-from halu.store.runs import Run
+from halu.store.run_record import RunRecord
 from halu.store.store import Store
 
 SECTIONS = {"paper": paper_charts, "sweep": sweep_charts, "curves": curve_charts, "objects": object_charts}
@@ -18,7 +18,7 @@ def charts_of(findings: Findings) -> dict[str, list[Chart]]:
     return {section: list(draw(findings)) for section, draw in SECTIONS.items()}
 
 
-def save_figures(store: Store, run: Run, folder: Location) -> list[str]:
+def save_figures(store: Store, run: RunRecord, folder: Location) -> list[str]:
     """Write each figure as SVG and PDF, and return the files' names within the folder."""
     everything, names = findings_of(store, run), []
 

@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from halu.evaluation.selection import Finalist, Recommendation, recommend
 from halu.report.results import Table
-from halu.store.artifact import Artifact
-from halu.store.runs import Run
+from halu.store.index import ExampleIndex
+from halu.store.run_record import CollectionRecord, RunRecord
+from halu.store.runs import load_index
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
 
@@ -22,17 +23,17 @@ class Findings:
     """`results`, `grid` and `sweeps` are those of the largest label budget that has results."""
 
     store: Store
-    run: Run
-    collection: dict[str, Any]
+    run: RunRecord
+    collection: CollectionRecord
 
     @property
     def title(self) -> str:
-        return f"{self.collection['model']} on {self.collection['data']}"
+        return f"{self.collection.model} on {self.collection.data}"
 
     @property
     def summary(self) -> dict[str, Any]:
         """Empty until the outputs are labelled."""
-        return self.collection.get("summary", {})
+        return self.collection.summary
 
     @cached_property
     def by_budget(self) -> dict[int | None, Table]:
@@ -70,8 +71,10 @@ class Findings:
         loaded = (Finalist.load(sweep["detector"], sweep["when"], self._folder(sweep)) for sweep in self.sweeps)
         return recommend(finalists) if (finalists := list(filter(None, loaded))) else None
 
-    def artifact(self, role: str) -> Artifact:
-        return self.store.artifact_named(self.collection["artifacts"][role])
+    @cached_property
+    def index(self) -> ExampleIndex:
+        """The examples with their stored rows. Use it only once there is a `summary`."""
+        return load_index(self.store, self.collection)
 
     def scores(self, row: Row, split: str = "test") -> pa.Table:
         sweep = next(sweep for sweep in self.sweeps if same_detector(sweep, row))
@@ -81,7 +84,8 @@ class Findings:
         return SweepFolder(self.store.sweeps / sweep["folder"])
 
     def _here(self, table: str) -> Table:
-        return [row for row in self.run[table] if all(row[k] == self.collection[k] for k in ("model", "data"))]
+        rows = map(vars, self.run.sweeps) if table == "sweeps" else getattr(self.run, table)
+        return [row for row in rows if (row["model"], row["data"]) == (self.collection.model, self.collection.data)]
 
     def _own(self, table: str) -> Table:
         return [row for row in self._here(table) if row["trained_on"] == row["data"]]
@@ -90,8 +94,8 @@ class Findings:
         return [row for row in rows if row["train_labels"] in list(self.by_budget)[-1:]]
 
 
-def findings_of(store: Store, run: Run) -> list[Findings]:
-    return [Findings(store, run, collection) for collection in run["collections"]]
+def findings_of(store: Store, run: RunRecord) -> list[Findings]:
+    return [Findings(store, run, collection) for collection in run.collections]
 
 
 def same_detector(one: Row, other: Row) -> bool:

@@ -9,6 +9,7 @@ from halu.datasets.images import decode_image
 from halu.evaluation.selection import Finalist
 from halu.evaluation.thresholds import choose_threshold
 from halu.report.findings import Findings, Row
+from halu.tasks.span import Span
 
 PER_SHELF = 3
 THUMBNAIL = (420, 420)
@@ -19,7 +20,7 @@ SHELVES = (
     ("Rightly passed", "faithful outputs passed", 0, False),
 )
 COLUMNS = {
-    "inputs": ["image", "question", "context"],
+    "inputs": ["question", "context"],
     "generations": ["text", "truncated"],
     "labels": ["mentions", "present"],
     "truth": ["answers"],
@@ -55,9 +56,9 @@ def gallery(findings: Findings) -> Gallery | None:
     return found
 
 
-def pieces(text: str, mentions: list[Row] | None, details: list[Row] | None) -> list[Row]:
+def pieces(text: str, mentions: list[Row] | None, spans: list[Row] | None) -> list[Row]:
     """The text in order. A mention has `hallucinated`, and its `risk` if the detector gave one."""
-    risks = {detail["start"]: detail["risk"] for detail in details or () if "start" in detail}
+    risks = {span.start: span.risk for span in map(Span.from_json, spans or ())}
     parts: list[Row] = []
     at = 0
     for mention in sorted(mentions or (), key=lambda mention: mention["start"]):
@@ -80,7 +81,7 @@ def _hits_and_misses(findings: Findings, finalist: Finalist) -> Gallery:
 
 def _first_examples(findings: Findings) -> Gallery:
     shelves = {True: Section("Hallucinated", "", []), False: Section("Faithful", "", [])}
-    for table in findings.artifact("labels").scan(["hallucinated"]):
+    for table in findings.index.scan("labels", ["hallucinated"]):
         for label, shelf in shelves.items():
             own = table.filter(pc.field("hallucinated") == label)
             shelf.cards += own[: PER_SHELF - len(shelf.cards)].to_pylist()
@@ -90,13 +91,13 @@ def _first_examples(findings: Findings) -> Gallery:
 
 
 def _fill(findings: Findings, cards: list[Row]) -> None:
-    ids = [card["id"] for card in cards]
-    for role, columns in COLUMNS.items():
-        for card, row in zip(cards, findings.artifact(role).read(columns, ids).to_pylist(), strict=True):
+    shown = findings.index.select([card["id"] for card in cards])
+    for role, columns in [*COLUMNS.items(), (shown.role_of("image") or "", ["image"])]:
+        for card, row in zip(cards, shown.read(role, columns), strict=True):
             card |= row
     for card in cards:
         card["image"] = card["image"] and _thumbnail(card["image"])
-        card["pieces"] = pieces(card["text"], card["mentions"], card.get("details"))
+        card["pieces"] = pieces(card["text"], card["mentions"], card.get("spans"))
 
 
 def _thumbnail(content: bytes) -> bytes:

@@ -40,7 +40,7 @@ def object_charts(findings: Findings) -> Iterator[Chart]:
 def count_mentions(findings: Findings) -> tuple[Counter[str], Counter[str]]:
     """Count by category the invented mentions, and all that have a label. An unsure mention has none."""
     invented, mentioned = Counter[str](), Counter[str]()
-    for table in findings.artifact("labels").scan(["mentions"]) if "chair_i" in findings.summary else ():
+    for table in findings.index.scan("labels", ["mentions"]) if "chair_i" in findings.summary else ():
         mentions = pc.list_flatten(table["mentions"])
         mentions = mentions.filter(pc.is_valid(pc.struct_field(mentions, "hallucinated")))
         categories = pc.struct_field(mentions, "category")

@@ -20,13 +20,13 @@ from halu.report.paper import paper_tables
 from halu.report.paper_charts import model_charts
 from halu.report.results import Table
 from halu.report.verdict import verdict
-from halu.store.runs import Run
+from halu.store.run_record import RunRecord
 from halu.store.store import Store
 
 TEMPLATES = Path(__file__).parent / "templates"
 
 
-def render_page(store: Store, run: Run) -> str:
+def render_page(store: Store, run: RunRecord) -> str:
     environment = Environment(
         loader=FileSystemLoader(TEMPLATES),
         autoescape=True,
@@ -96,10 +96,10 @@ def _transfer_rows(findings: Findings) -> Table:
     return [{"Detector": name} | {f"Trained on {k}": v for k, v in cells.items()} for name, cells in table.items()]
 
 
-def _experiment(run: Run) -> str:
+def _experiment(run: RunRecord) -> str:
     """As a file that runs, with each model's revision and type as they were settled."""
-    models = {each["model"]: each["model_config"] for each in run["collections"]}
-    experiment = run["experiment"] | {"model": list(models.values())}
+    models = {each.model: each.model_config for each in run.collections}
+    experiment: dict[str, Any] = run.experiment | {"model": list(models.values())}
     if url := experiment.get("labels", {}).get("judge_url"):
         # A report gets passed around, and a URL may carry a password or a key.
         experiment["labels"] = experiment["labels"] | {"judge_url": re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)}

@@ -5,24 +5,24 @@ from typing import Any
 
 from halu.report.formats import figure
 from halu.report.results import Table
-from halu.store.runs import Run
+from halu.store.run_record import RunRecord
 
 
-def paper_tables(run: Run) -> dict[str, Table]:
+def paper_tables(run: RunRecord) -> dict[str, Table]:
     """By title: HALP's Table 1 and its layer-by-tap appendix tables, and SSP's detector-by-data table."""
     tables: dict[str, Table] = {}
-    last = {collection["model"]: collection["n_layers"] for collection in run["collections"]}
+    last = {collection.model: collection.n_layers for collection in run.collections}
     for target, metric, title in (("binary", "auroc", "AUROC"), ("chair_i", "mse", "MSE of CHAIR_i")):
-        grid = [row for row in run["grid"] if row["target"] == target]
+        grid = [row for row in run.grid if row["target"] == target]
         at_last = [row for row in grid if row["layer"] in (None, last[row["model"]])]
         tables[f"{title} by model, decoder taps at the last layer"] = _pivot(at_last, _model, "tap", metric)
         for model in dict.fromkeys(map(_model, grid)):
             rows = [row for row in grid if _model(row) == model and row["layer"]]
             tables[f"{title} by layer: {model}"] = _pivot(rows, lambda row: row["layer"], "tap", metric, "layer")
     for model in last:
-        rows = [row for row in run["results"] if row["model"] == model and row["data"] == row["trained_on"]]
+        rows = [row for row in run.results if row["model"] == model and row["data"] == row["trained_on"]]
         tables[f"AUROC by detector: {model}"] = _pivot(rows, _detector, "data", "auroc", "detector")
-    mark = " (model-labelled)" * any("model-labelled" in collection["labels"] for collection in run["collections"])
+    mark = " (model-labelled)" * any("model-labelled" in collection.labels for collection in run.collections)
     return {title + mark: rows for title, rows in tables.items() if rows}
 
 

@@ -35,7 +35,7 @@ def model_charts(everything: list[Findings]) -> Iterator[Chart]:
         yield _by_model(everything, winners, "auroc", "winners-by-model", "The winners, model by model", caption)
     for metric, (_, title) in METRICS.items():
         last = [
-            [row for row in _fits(each, metric) if row["layer"] in (None, each.collection["n_layers"])]
+            [row for row in _fits(each, metric) if row["layer"] in (None, each.collection.n_layers)]
             for each in everything
         ]
         if any(last):
@@ -133,10 +133,7 @@ def _by_model(everything: list[Findings], series: list[dict[str, Row]], metric: 
     if metric == "auroc":
         chart.guide([0.5, 0.5], [-1, len(everything)])
     chart.name_rows(
-        [
-            f"{short(each.collection['model'].rpartition('/')[2])}\n{short(each.collection['data'])}"
-            for each in everything
-        ]
+        [f"{short(each.collection.model.rpartition('/')[2])}\n{short(each.collection.data)}" for each in everything]
     )
     chart.legend(3)
     return chart

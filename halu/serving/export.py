@@ -4,19 +4,19 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from halu.detectors.calibrated import CARD, WEIGHTS
+from halu.detectors.calibrated import CARD, WEIGHTS, read_card
 from halu.errors import HaluError
 from halu.evaluation.promises import Promise
 from halu.evaluation.selection import Finalist, recommend
 from halu.evaluation.thresholds import choose_threshold
 from halu.store.files import Location
-from halu.store.records import encode_record, read_record
-from halu.store.runs import Run
+from halu.store.records import encode_record
+from halu.store.run_record import RunRecord
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
 
 
-def export(store: Store, run: Run, out: Location, promise: Promise | None, **wanted: Any) -> dict[str, Any]:
+def export(store: Store, run: RunRecord, out: Location, promise: Promise | None, **wanted: Any) -> dict[str, Any]:
     """Write the recommended detector to `out`, and return a row that describes it.
 
     `wanted` narrows the choice by `detector`, `when`, `model` and `data`. A detector that has not beaten chance is
@@ -28,11 +28,11 @@ def export(store: Store, run: Run, out: Location, promise: Promise | None, **wan
     finalist, folder = next(pair for pair in finalists if pair[0] is best.finalist)
     if not best.beats_chance and "detector" not in wanted:
         raise HaluError(
-            f'No detector of the run "{run["name"]}" has beaten chance on its training and validation rows, so none '
+            f'No detector of the run "{run.name}" has beaten chance on its training and validation rows, so none '
             f"is recommended. Run it on more labelled examples, or export one anyway with --detector "
             f"{finalist.detector}."
         )
-    card = read_record(folder.detector / CARD) or {}
+    card = read_card(folder.detector) or {}
     card |= {"threshold": choose_threshold(finalist.scores, promise), "promise": promise and str(promise)}
     (out / WEIGHTS).write((folder.detector / WEIGHTS).read())
     (out / CARD).write(encode_record(card))
@@ -47,21 +47,21 @@ def export(store: Store, run: Run, out: Location, promise: Promise | None, **wan
     }
 
 
-def _finalists(store: Store, run: Run, wanted: dict[str, Any]) -> list[tuple[Finalist, SweepFolder]]:
+def _finalists(store: Store, run: RunRecord, wanted: dict[str, Any]) -> list[tuple[Finalist, SweepFolder]]:
     """Load the finished finalists that match `wanted`, at the largest label budget."""
-    folders = [(sweep, SweepFolder(store.sweeps / sweep["folder"])) for sweep in run["sweeps"]]
+    folders = [(sweep, SweepFolder(store.sweeps / sweep.folder)) for sweep in run.sweeps]
     if not (finished := [(sweep, folder) for sweep, folder in folders if folder.finalist()]):
-        raise HaluError(f'Run "{run["name"]}" stopped before any detector was fitted. Run `halu run` to finish it.')
-    if not (matching := [(sweep, folder) for sweep, folder in finished if wanted.items() <= sweep.items()]):
+        raise HaluError(f'Run "{run.name}" stopped before any detector was fitted. Run `halu run` to finish it.')
+    if not (matching := [(sweep, folder) for sweep, folder in finished if wanted.items() <= vars(sweep).items()]):
         options = " ".join(f"--{key} {value}" for key, value in wanted.items())
-        names = ", ".join(dict.fromkeys(f"{sweep['detector']} ({sweep['when']})" for sweep, _ in finished))
-        raise HaluError(f'Run "{run["name"]}" has no finished detector that matches {options}. It has {names}.')
+        names = ", ".join(dict.fromkeys(f"{sweep.detector} ({sweep.when})" for sweep, _ in finished))
+        raise HaluError(f'Run "{run.name}" has no finished detector that matches {options}. It has {names}.')
     for key in ("model", "data"):
-        if len(choices := dict.fromkeys(sweep[key] for sweep, _ in matching)) > 1:
-            raise HaluError(f'Run "{run["name"]}" has several to export: choose --{key} from {", ".join(choices)}.')
-    budget = max((sweep for sweep, _ in matching), key=lambda sweep: sweep["n_train"])["train_labels"]
+        if len(choices := dict.fromkeys(getattr(sweep, key) for sweep, _ in matching)) > 1:
+            raise HaluError(f'Run "{run.name}" has several to export: choose --{key} from {", ".join(choices)}.')
+    budget = max((sweep for sweep, _ in matching), key=lambda sweep: sweep.n_train).train_labels
     return [
         (finalist, folder)
         for sweep, folder in matching
-        if sweep["train_labels"] == budget and (finalist := Finalist.load(sweep["detector"], sweep["when"], folder))
+        if sweep.train_labels == budget and (finalist := Finalist.load(sweep.detector, sweep.when, folder))
     ]

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from halu.features.taps import before_taps
-from halu.inference.engine import Engine, Request, Row, checked_row
+from halu.inference.engine import Engine, checked_row
+from halu.inference.interfaces import Request, Row
 from halu.inference.prefill import Prefix
 from halu.models.model import Prompt
 

@@ -15,7 +15,8 @@ from halu.detectors.fusion import Fusion
 from halu.detectors.objects import Objects
 from halu.errors import BadExample, HaluError
 from halu.features.columns import depth_of, group_of, passes_for
-from halu.inference.engine import Engine, Request, Row
+from halu.inference.engine import Engine
+from halu.inference.interfaces import Request, Row
 from halu.inference.passes import run_passes
 from halu.labels.stance import non_answer
 from halu.models.model import Model, load_model
@@ -141,16 +142,16 @@ class Guard:
         # `fusion` names them through its member `objects`, which it has only where the labels have mentions.
         if isinstance(self.detector, Fusion) and Objects.unsupported_reason(self.setup):
             return False
-        return type(self.detector).details is not Detector.details
+        return type(self.detector).spans is not Detector.spans
 
     @property
     def _names_mentions(self) -> bool:
-        return self.setup.when == "after" and self.setup.has_chair and self._names_objects
+        return self.setup.when == "after" and self.setup.labelled_spans == "object" and self._names_objects
 
     def _use(self, model: Model) -> Engine:
         self._engine = Engine(model, self.setup.prompting)
         if hasattr(self.detector, "training"):
-            from halu.detectors.through_model import TrainingContext
+            from halu.training.context import TrainingContext
 
             self.detector.training = TrainingContext.on(self._engine)
         return self._engine
@@ -211,7 +212,11 @@ class Guard:
         """Return `empty` or `refusal` for an output of a kind that training left out, else None."""
         status = non_answer(output)
         # As in the CHAIR rule, a caption that mentions an object has made a claim.
-        if status == "refusal" and self.setup.prompting.task == "caption" and self.setup.vocabulary.mentions(output):
+        if (
+            status == "refusal"
+            and self.setup.prompting.task.span_kind == "object"
+            and self.setup.vocabulary.mentions(output)
+        ):
             return None
         return status
 
@@ -236,7 +241,7 @@ class Guard:
         results = {row["id"]: {"id": row["id"], "error": row["error"]} for row in rows if "error" in row}
         if good:
             held = Rows(HeldColumns(good), [row["id"] for row in good], labelled=False)
-            risks, details = self.saved.calibrator(self.detector.score(held)), self.detector.details(held)
+            risks, spans = self.saved.calibrator(self.detector.score(held)), self.detector.spans(held)
             for at, row in enumerate(good):
                 result = {
                     "id": row["id"],
@@ -245,5 +250,5 @@ class Guard:
                     "status": "scored",
                 }
                 result |= {"output": row["text"]} if "text" in row else {}
-                results[row["id"]] = result | ({"objects": details[at]} if details else {})
+                results[row["id"]] = result | ({"objects": [span.to_json() for span in spans[at]]} if spans else {})
         return [results[row["id"]] for row in rows]

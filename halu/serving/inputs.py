@@ -12,8 +12,9 @@ from halu.datasets.example import Example
 from halu.datasets.images import PICTURE_SUFFIXES, read_image
 from halu.datasets.sources import DataConfig, iter_examples
 from halu.errors import BadExample, HaluError
-from halu.inference.engine import Request
+from halu.inference.interfaces import Request
 from halu.store.files import Location, locate
+from halu.tasks import Task
 
 FIELDS = ("id", "image", "question", "context", "output")
 AHEAD_ROWS, AHEAD_CHARACTERS = 50_000, 64 << 20
@@ -26,7 +27,7 @@ Columns = Mapping[str, str | None]
 
 
 def entries(
-    inputs: Input | Iterable[Input], task: str, columns: Columns, judges_output: bool
+    inputs: Input | Iterable[Input], task: Task, columns: Columns, judges_output: bool
 ) -> Iterator[dict[str, Any]]:
     """Yield a dictionary of `FIELDS` for each input, in order. Tables are read lazily, and no picture is read yet.
 
@@ -68,7 +69,7 @@ def _renamed(entry: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if key not in (*columns, *columns.values())} | ours
 
 
-def _examples(path: Location, task: str, columns: Columns, judges_output: bool) -> Iterator[Example]:
+def _examples(path: Location, task: Task, columns: Columns, judges_output: bool) -> Iterator[Example]:
     """Read a table or a folder as a run would, but let no doubt about a column stop it unless that column is used."""
 
     def started(settings: Columns) -> tuple[Example, Iterator[Example]]:
@@ -89,16 +90,12 @@ def _examples(path: Location, task: str, columns: Columns, judges_output: bool) 
     return itertools.chain([first], rest)
 
 
-def request_for(key: str, entry: Mapping[str, Any], task: str) -> Request:
+def request_for(key: str, entry: Mapping[str, Any], task: Task) -> Request:
     """`key` stands in for the caller's id, which need not be unique. Raises BadExample."""
     image, question = entry.get("image"), entry.get("question")
-    if (image is None) != (task == "qa") or (not question) != (task == "caption"):
-        takes = {
-            "caption": "an image and no question",
-            "qa": "a question and no image",
-            "vqa": "an image and a question",
-        }
-        raise BadExample(f"this detector's task is {task}, which takes {takes[task]}")
+    if (image is not None, bool(question)) != (task.takes_image, task.takes_question):
+        takes = f"{'an' if task.takes_image else 'no'} image and {'a' if task.takes_question else 'no'} question"
+        raise BadExample(f"this detector's task is {task}, which takes {takes}")
     if isinstance(image, Image):
         # Lossless and quick, and it keeps the orientation tag, so the picture goes the same way as a file.
         image.save(content := io.BytesIO(), "TIFF", exif={274: image.getexif().get(274, 1)})

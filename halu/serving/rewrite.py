@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from halu.detectors.mentions import mention_tokens
-from halu.inference.engine import Engine, Request, Row
+from halu.inference.engine import Engine
+from halu.inference.interfaces import Request, Row
 from halu.inference.prefill import Prefix
 from halu.labels.vocabulary import Mention, Vocabulary
 from halu.models.model import Model, Prompt

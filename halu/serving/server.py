@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from halu.cluster.ray_internals import keep_replica_port_on_loopback
 from halu.cluster.resources import Cluster, Resources
 from halu.cluster.runtime import connect, worker_errors
 from halu.errors import HaluError
@@ -44,7 +45,7 @@ def serve(load: Callable[[], Guard], host: str, port: int, max_queue: int) -> No
 
     class Replica:
         def __init__(self) -> None:
-            _keep_replica_port_on_loopback()
+            keep_replica_port_on_loopback()
             self.guard = load()
             self.guard.engine(self.guard.scoring_depth)
 
@@ -73,14 +74,6 @@ def serve(load: Callable[[], Guard], host: str, port: int, max_queue: int) -> No
             stopped.wait()
     finally:
         ray_serve.delete("halu")
-
-
-def _keep_replica_port_on_loopback() -> None:
-    """A replica opens a gRPC port for other deployments, on every interface and with no setting for it."""
-    from ray.serve._private import replica
-
-    bind = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, _address: bind(server, "127.0.0.1:0")
 
 
 def answer_all(guard: Guard, actions: list[str], entries: list[dict[str, Any]]) -> list[dict[str, Any]]:

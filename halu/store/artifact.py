@@ -1,167 +1,95 @@
-"""An artifact: a plan, the Parquet shards that it lists, and last of all a manifest."""
+"""An artifact: all the rows that one recipe has produced, in whole, immutable Parquet segments."""
 
-import functools
-import hashlib
-import json
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
-from halu.errors import HaluError
 from halu.store.files import Location
-from halu.store.parquet import to_parquet
-from halu.store.records import encode_record, fingerprint, read_record
+from halu.store.parquet import read_parquet, to_parquet, to_table
+from halu.store.pointers import RowPointers, read_ahead
+from halu.store.records import encode_record
 
 # pyarrow and pandas pass over names that start with an underscore, so they read the folder as one table.
-PLAN, MANIFEST = "_plan.json", "_manifest.json"
-READERS = 8
-
-Note = dict[str, Any]
-"""Of one shard: `digest`, the digest that it was made from (`basis`), `errors` by id, `seconds`, `bytes`."""
+RECIPE = "_recipe.json"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Artifact:
-    folder: Location
-    spec: dict[str, Any] = field(default_factory=dict)
-    """All that decides the content. Empty in an artifact that was opened by name."""
+    """A folder of rows, each under a `key`. It only ever grows, so any number of runs can write to it at once.
 
-    def __reduce__(self) -> Any:
-        # A plan lists every id, so it is read where it is needed rather than sent along.
-        return Artifact, (self.folder, self.spec)
+    Where several segments hold one key, the segment whose name sorts first wins. Names begin with the time.
+    """
+
+    folder: Location
+    recipe: dict[str, Any]
+    """Everything besides its key that decides a row, including the version of the code that computes it."""
+    schema: pa.Schema
+    """The columns beside `key`, `error` and `seconds`."""
 
     @property
     def name(self) -> str:
         return self.folder.name
 
-    @property
-    def is_planned(self) -> bool:
-        return (self.folder / PLAN).is_file()
+    def create(self) -> None:
+        """Write the recipe into the folder, unless it is there already."""
+        if not (self.folder / RECIPE).is_file():
+            (self.folder / RECIPE).write(encode_record({"recipe": self.recipe}))
 
-    def plan(self, shards: Callable[[], Sequence[Sequence[str]]]) -> None:
-        """Fix which ids go in which shard, unless an earlier run has."""
-        if not self.is_planned:
-            (self.folder / PLAN).create(encode_record({"spec": self.spec, "shards": shards()}))
+    def append(self, rows: Sequence[Mapping[str, Any]], tag: str = "") -> None:
+        """Store these rows as one new segment. `keys_tagged` finds them again by their `tag`."""
+        name = f"{time.time_ns():016x}-{tag}-{uuid.uuid4().hex[:8]}.parquet"
+        (self.folder / name).write(to_parquet(to_table(rows, self.schema)))
 
-    @functools.cached_property
-    def shards(self) -> list[list[str]]:
-        plan = read_record(self.folder / PLAN)
-        if plan is None:
-            raise HaluError(f"{self.folder} is gone from the store: run the experiment again")
-        return plan["shards"]
+    def segments(self) -> list[str]:
+        """Return the names of the segments, with the one that wins a shared key first."""
+        return [name for name in self.folder.files() if name.endswith(".parquet")]
 
-    def write(self, shard: int, table: pa.Table, basis: str | None = None, seconds: float = 0) -> bool:
-        """The first writer of a shard wins. Returns whether the stored shard has this content."""
-        digest = _digest(table)
-        errors = dict(zip(table["id"].to_pylist(), table["error"].to_pylist(), strict=True))
-        errors = {id: why for id, why in errors.items() if why}
-        note = {"digest": digest, "basis": basis, "errors": errors, "seconds": round(seconds, 3)}
-        content = to_parquet(table.replace_schema_metadata({"halu": json.dumps(note)}))
-        return self._file(shard).create(content) or (self.note(shard) or {}).get("digest") == digest
+    def find(self, keys: pa.Array) -> RowPointers:
+        """Return where the row of each key lies. A key that is null or not stored gets no row."""
+        distinct = pc.unique(keys).drop_null()
+        segment_K, row_K = np.full((2, len(distinct) + 1), -1, np.int32)
+        names, errors = self.segments() if len(distinct) else [], dict[int, str]()
+        # One look-up serves many segments, since each builds a hash table of the wanted keys.
+        for start, tables in _in_bundles(read_ahead(self._keys_of, names), max(len(distinct), 1 << 14)):
+            sizes, stored = [len(table) for table in tables], pa.concat_tables(tables)
+            wanted_R = pc.index_in(stored["key"], distinct).fill_null(-1).to_numpy()
+            found_K, first_K = np.unique(wanted_R, return_index=True)
+            new_K = (found_K >= 0) & (segment_K[found_K] < 0)
+            found_K, first_K, starts_S = found_K[new_K], first_K[new_K], np.cumsum([0, *sizes])
+            own_K = np.searchsorted(starts_S, first_K, "right") - 1
+            segment_K[found_K], row_K[found_K] = start + own_K, first_K - starts_S[own_K]
+            failed_K = stored["error"].is_valid().to_numpy()[first_K]
+            errors |= zip(found_K[failed_K].tolist(), stored["error"].take(first_K[failed_K]).to_pylist(), strict=True)
+        place_N = pc.index_in(keys, distinct).fill_null(-1).to_numpy()
+        reasons = {at: errors[place_N[at]] for at in np.flatnonzero(np.isin(place_N, list(errors))).tolist()}
+        return RowPointers(self.folder, names, segment_K[place_N], row_K[place_N], reasons)
 
-    def note(self, shard: int) -> Note | None:
-        """None if the shard is missing or cut short."""
+    def keys_tagged(self, tag: str) -> set[str]:
+        """Return the keys in the segments with this tag, so that a task that is retried skips what it has stored."""
+        tables = read_ahead(self._keys_of, [name for name in self.segments() if f"-{tag}-" in name])
+        return {key for table in tables for key in table["key"].to_pylist()}
+
+    def _keys_of(self, segment: str) -> pa.Table:
+        """Read a segment's keys and errors. A damaged segment counts as empty, so its rows are computed again."""
         try:
-            with self._file(shard).open() as file:
-                return json.loads(pq.read_metadata(file).metadata[b"halu"]) | {"bytes": file.size()}
+            return read_parquet(self.folder / segment, ["key", "error"])
         except (FileNotFoundError, pa.ArrowInvalid):
-            return None
-
-    def notes(self) -> list[Note | None]:
-        """Every shard's note: from the manifest where the file's size bears it out, else from the file."""
-        sizes = self.folder.files()
-        listed = (read_record(self.folder / MANIFEST) or {}).get("shards")
-
-        def note(shard: int) -> Note | None:
-            size = sizes.get(self._file(shard).name)
-            if size is None:
-                return None
-            return listed[shard] if listed and listed[shard]["bytes"] == size else self.note(shard)
-
-        with ThreadPoolExecutor(READERS) as pool:
-            return list(pool.map(note, range(len(self.shards))))
-
-    def missing(self, upstream: "Artifact | None" = None) -> list[int]:
-        """The shards left to do. One that is cut short, or was made from another upstream shard, is deleted."""
-        present, notes = self.folder.files(), self.notes()
-        bases = [note and note["digest"] for note in upstream.notes()] if upstream else None
-        todo = [i for i, note in enumerate(notes) if note is None or (bases and note["basis"] != bases[i])]
-        if todo:
-            (self.folder / MANIFEST).delete()
-        for shard in todo:
-            # Another run may have written it since it was listed.
-            if self._file(shard).name in present:
-                note = self.note(shard)
-                if note is None or (upstream and note["basis"] != (upstream.note(shard) or {}).get("digest")):
-                    self._file(shard).delete()
-        return todo
-
-    def finish(self) -> None:
-        if not (self.folder / MANIFEST).is_file():
-            notes = self.notes()
-            if None in notes:
-                raise HaluError(f"{self.folder} lacks shard {notes.index(None)}: run the experiment again")
-            (self.folder / MANIFEST).write(encode_record({"spec": self.spec, "shards": notes}))
-
-    @property
-    def errors(self) -> dict[str, str]:
-        """Why each bad example failed, by id."""
-        return {id: why for note in self.notes() if note for id, why in note["errors"].items()}
-
-    @property
-    def seconds_per_row(self) -> float:
-        """Of one worker's time."""
-        return sum(note.get("seconds", 0) for note in self.notes() if note) / sum(map(len, self.shards))
-
-    @property
-    def digest(self) -> str:
-        """Of the rows as they were written, which in bfloat16 the spec alone does not decide."""
-        return fingerprint([note and note["digest"] for note in self.notes()])
-
-    def read_shard(self, shard: int, columns: Sequence[str] | None = None) -> pa.Table:
-        try:
-            with self._file(shard).open() as file:
-                parquet = pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=True)
-                return parquet.read(columns and ["id", *columns]).replace_schema_metadata()
-        except (OSError, pa.ArrowInvalid) as error:
-            raise HaluError(
-                f"cannot read {self._file(shard)}: {error}. If it is damaged, delete it and run again"
-            ) from error
-
-    def read(self, columns: Sequence[str] | None = None, ids: Sequence[str] | None = None) -> pa.Table:
-        """`id` and these columns, for these ids in this order. Only the shards that hold them are opened."""
-        shards = range(len(self.shards)) if ids is None else sorted({self._shard_of[id] for id in ids})
-        table = pa.concat_tables(self.scan(columns, shards or [0]))
-        if ids is None:
-            return table
-        row_of = {id: row for row, id in enumerate(table["id"].to_pylist())}
-        return table.take(pa.array([row_of[id] for id in ids], pa.int64()))
-
-    def scan(self, columns: Sequence[str] | None, shards: Sequence[int] | None = None) -> Iterator[pa.Table]:
-        """Shard after shard, a few of them read at once."""
-        shards = range(len(self.shards)) if shards is None else shards
-        with ThreadPoolExecutor(READERS) as pool:
-            for at in range(0, len(shards), READERS):
-                yield from pool.map(lambda shard: self.read_shard(shard, columns), shards[at : at + READERS])
-
-    @functools.cached_property
-    def _shard_of(self) -> dict[str, int]:
-        return {id: shard for shard, ids in enumerate(self.shards) for id in ids}
-
-    def _file(self, shard: int) -> Location:
-        return self.folder / f"shard-{shard:05d}.parquet"
+            return to_table([], pa.schema([])).select(["key", "error"])
 
 
-def in_chunks(ids: Sequence[str], size: int) -> list[Sequence[str]]:
-    return [ids[at : at + size] for at in range(0, len(ids), size)]
-
-
-def _digest(table: pa.Table) -> str:
-    digest = hashlib.sha256()
-    for batch in table.to_batches():
-        digest.update(batch.serialize())
-    return digest.hexdigest()[:16]
+def _in_bundles(tables: Iterable[pa.Table], rows: int) -> Iterator[tuple[int, list[pa.Table]]]:
+    """Group consecutive tables into lists of about this many rows. Yield each list with its first table's number."""
+    start, bundle, size = 0, [], 0
+    for table in tables:
+        bundle.append(table)
+        if (size := size + len(table)) >= rows:
+            yield start, bundle
+            start, bundle, size = start + len(bundle), [], 0
+    if bundle:
+        yield start, bundle

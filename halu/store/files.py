@@ -97,14 +97,17 @@ class Location:
             draft.replace(self.path)
 
     def create(self, content: bytes) -> bool:
-        """Write this file unless it exists. Of several writers at once, the first wins and gets True."""
+        """Write this file unless it exists, and return whether it was written.
+
+        On disk this is a rename, which every file system has. Of two writers in the same instant the second may then
+        replace the first, with a whole file of its own.
+        """
         if self.on_s3:
             return s3.put(self.path, content, replace=False)
         with self._draft(content) as draft:
-            try:
-                os.link(draft, self.path)
-            except FileExistsError:
+            if Path(self.path).exists():
                 return False
+            draft.replace(self.path)
         return True
 
     def delete(self) -> None:

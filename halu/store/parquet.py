@@ -7,16 +7,32 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-KEY = pa.schema({"id": pa.string(), "error": pa.string()})
+from halu.store.files import Location
+
+EVERY_ROW = pa.schema({"key": pa.string(), "error": pa.string(), "seconds": pa.float32()})
+"""A row's key, why it could not be computed if so, and how long a worker spent on it."""
+
+
+def full_schema(schema: pa.Schema) -> pa.Schema:
+    """Return an artifact's own columns after those that every stored row has."""
+    return pa.schema([*EVERY_ROW, *schema])
 
 
 def to_table(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
-    """Every table starts with `id` and `error`. What a row lacks is null."""
-    schema = pa.schema([*KEY, *schema])
+    """Return the rows as a table in `full_schema`. What a row lacks is null, and what the schema lacks is dropped."""
+    schema = full_schema(schema)
     return pa.table([_column([row.get(f.name) for row in rows], f.type) for f in schema], schema=schema)
 
 
+def read_parquet(file: Location, columns: Sequence[str] | None = None) -> pa.Table:
+    """Read these columns of a file, and verify their checksums. Raises OSError or ArrowInvalid."""
+    with file.open() as source:
+        parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=True)
+        return parquet.read(columns and list(columns)).replace_schema_metadata()
+
+
 def to_parquet(table: pa.Table) -> bytes:
+    """Return the table as a compressed Parquet file with checksums."""
     sink = pa.BufferOutputStream()
     # Splitting bytes lets zstd drop the half of each float32 that a bfloat16 value leaves empty.
     floats = [path for field in table.schema if (path := _float_path(field.name, field.type))]

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from halu.errors import HaluError
-from halu.store.artifact import Artifact
+from halu.store.index import ExampleIndex
 from halu.store.parquet import holds_floats, to_arrays
 
 CACHE_BYTES = 2 << 30
@@ -32,40 +32,45 @@ class Source(Protocol):
 
 
 class StoredColumns:
-    """Columns of artifacts. The most recently read stay in memory, up to a budget."""
+    """The columns of a run's artifacts, by example id. The most recently read stay in memory, up to a budget."""
 
-    def __init__(self, artifacts: Mapping[str, Artifact]) -> None:
-        """`artifacts` says which one holds each column."""
-        self.artifacts = dict(artifacts)
+    def __init__(self, index: ExampleIndex) -> None:
+        self.index = index
         self._cache: OrderedDict[str, tuple[dict[str, Any], int]] = OrderedDict()
 
     def __reduce__(self) -> Any:
-        return StoredColumns, (self.artifacts,)
+        return StoredColumns, (self.index,)
 
     def values(self, column: str, ids: Sequence[str]) -> list[Any]:
         if column == "image":
-            # Pictures are large, and are read a few at a time.
-            return self._holder(column).read([column], ids)[column].to_pylist()
+            # Pictures are large, so only those that are asked for are read. A text task has none.
+            return [row[column] for row in self.index.select(ids).read(self.index.role_of(column) or "", [column])]
         by_id, size = self._cache.pop(column) if column in self._cache else self._read(column)
         while self._cache and size + sum(used for _, used in self._cache.values()) > CACHE_BYTES:
             self._cache.popitem(last=False)
         self._cache[column] = by_id, size
         return [by_id[id] for id in ids]
 
-    def stream(self, column: str, ids: Sequence[str]) -> Iterator[tuple[str, Any]]:
-        for table in self._holder(column).scan([column]):
+    def stream(self, column: str, ids: Sequence[str] | None) -> Iterator[tuple[str, Any]]:
+        index = self.index if ids is None else self.index.select(ids)
+        for table in [index.examples] if column == "group" else index.scan(self._role_of(column), [column]):
             cells = table[column]
             values = to_arrays(cells) if holds_floats(cells.type) else cells.to_pylist()
             yield from zip(table["id"].to_pylist(), values, strict=True)
 
+    def artifacts_holding(self, columns: Iterable[str]) -> list[str]:
+        """Return the names of the artifacts that hold these columns."""
+        roles = set(map(self.index.role_of, columns))
+        return sorted(pointers.folder.name for role, pointers in self.index.pointers.items() if role in roles)
+
     def _read(self, column: str) -> tuple[dict[str, Any], int]:
-        by_id = dict(self.stream(column, ()))
+        by_id = dict(self.stream(column, None))
         return by_id, sum(getattr(value, "nbytes", 0) for value in by_id.values())
 
-    def _holder(self, column: str) -> Artifact:
-        if column not in self.artifacts:
-            raise HaluError(f"the column {column} was not collected: a detector's `needs` must ask for it")
-        return self.artifacts[column]
+    def _role_of(self, column: str) -> str:
+        if (role := self.index.role_of(column)) is None:
+            raise HaluError(f"The column {column} was not collected. Add it to the detector's `needs`.")
+        return role
 
 
 class HeldColumns:

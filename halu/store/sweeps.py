@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from halu.store import format1
 from halu.store.files import Location
-from halu.store.parquet import to_parquet
+from halu.store.parquet import read_parquet, to_parquet
 from halu.store.records import encode_record, fingerprint, read_record
 
 
@@ -29,7 +29,7 @@ class SweepFolder:
         (self.location / "trials" / f"{trial['number']:04d}.json").create(encode_record(trial))
 
     def grid_scores(self, settings: dict[str, Any]) -> pa.Table:
-        return _read(self._grid_file(settings))
+        return read_parquet(self._grid_file(settings))
 
     def write_grid_scores(self, settings: dict[str, Any], scores: pa.Table) -> None:
         self._grid_file(settings).create(to_parquet(scores))
@@ -43,30 +43,25 @@ class SweepFolder:
         return self.location / (self.finalist() or {})["files"]
 
     def scores(self) -> pa.Table:
-        """The finalist's: `id`, `split`, `group`, `label`, `score`, `risk`, and `details` if it gives any."""
-        return _read(self.detector / "scores.parquet")
+        """Return the finalist's `id`, `split`, `group`, `label`, `score` and `risk`, and any `spans`."""
+        return format1.finalist_scores(read_parquet(self.detector / "scores.parquet"))
 
     def write_finalist(self, record: dict[str, Any], scores: pa.Table) -> None:
         (self.location / record["files"] / "scores.parquet").write(to_parquet(scores))
         (self.location / "finalist.json").create(encode_record(record))
 
-    def has_transfer(self, basis: str) -> bool:
-        return self._transfer_file(basis).is_file()
+    def has_transfer(self, upstream_digest: str) -> bool:
+        return self._transfer_file(upstream_digest).is_file()
 
-    def transfer(self, basis: str) -> pa.Table:
+    def transfer(self, upstream_digest: str) -> pa.Table:
         """The finalist's scores on the test rows of the study with this digest."""
-        return _read(self._transfer_file(basis))
+        return read_parquet(self._transfer_file(upstream_digest))
 
-    def write_transfer(self, basis: str, scores: pa.Table) -> None:
-        self._transfer_file(basis).create(to_parquet(scores))
+    def write_transfer(self, upstream_digest: str, scores: pa.Table) -> None:
+        self._transfer_file(upstream_digest).create(to_parquet(scores))
 
-    def _transfer_file(self, basis: str) -> Location:
-        return self.location / "transfer" / f"{basis}.parquet"
+    def _transfer_file(self, upstream_digest: str) -> Location:
+        return self.location / "transfer" / f"{upstream_digest}.parquet"
 
     def _grid_file(self, settings: dict[str, Any]) -> Location:
         return self.location / "grid" / f"{fingerprint(settings)}.parquet"
-
-
-def _read(file: Location) -> pa.Table:
-    with file.open() as source:
-        return pq.ParquetFile(source).read()

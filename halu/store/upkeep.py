@@ -1,71 +1,111 @@
-"""What a store holds, and which of it no run uses."""
+"""What a store holds, for `halu ls`, and which of it no run uses, for `halu gc`."""
 
 import re
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
-from halu.store.artifact import MANIFEST, PLAN
+from halu.store import format1
 from halu.store.files import Location
-from halu.store.records import read_record
+from halu.store.index import ExampleIndex
+from halu.store.run_record import RunRecord
 from halu.store.runs import records_of
 from halu.store.store import Store
 
-FINGERPRINTED = re.compile(r".+-[0-9a-f]{16}")
+FINGERPRINTED = re.compile(r".+-[0-9a-f]{16}|[0-9a-f]{24}\.parquet")
+"""The names that halu gives. The store may be a folder that holds other things too, and those are never deleted."""
 
 
-def inventory(store: Store) -> list[dict[str, Any]]:
-    """A row for each run, artifact, sweep and download, with the runs that use it."""
-    rows = []
-    users: dict[str, dict[str, None]] = {}
-    # Listed before the runs are read: a run writes its record first, so nothing new can seem unused.
-    folders = {kind: _place(store, kind).folders() for kind in ("artifact", "sweep", "download")}
-    for name in store.runs.folders():
-        records = records_of(store, name)
-        for record in records:
-            used = [artifact for collection in record["collections"] for artifact in collection["artifacts"].values()]
-            used += [sweep["folder"] for sweep in record["sweeps"]]
-            for entry in used + [data["source"] for data in record["experiment"]["data"]]:
-                users.setdefault(entry, {})[name] = None
-        state = ", then ".join(record["state"] for record in records)
-        rows.append(_row("run", name, state, (store.runs / name).files(recursive=True), [name]))
-    for kind, names in folders.items():
-        for name in names:
-            folder = _place(store, kind) / name
-            files = folder.files(recursive=True)
-            rows.append(_row(kind, name, _state(kind, folder, files), files, list(users.get(name, ()))))
-    return rows
+@dataclass
+class Entry:
+    """A run, artifact, sweep, index or download, or the unused segments of an artifact."""
+
+    kind: str
+    name: str
+    state: str
+    files: dict[Location, int]
+    """The size of each of its files."""
+    used_by: list[str] = field(default_factory=list)
+    folder: Location | None = None
+    """The folder that holds just these files, if there is one."""
+
+    @property
+    def row(self) -> dict[str, Any]:
+        """The entry as `halu ls` and `halu gc` print it."""
+        megabytes = sum(self.files.values()) / 1e6
+        return {
+            "kind": self.kind,
+            "name": self.name,
+            "state": self.state,
+            "megabytes": megabytes,
+            "used_by": self.used_by,
+        }
+
+    def delete(self) -> None:
+        for place in [self.folder] if self.folder else self.files:
+            place.delete()
 
 
-def unused(store: Store) -> list[dict[str, Any]]:
-    """Only what bears a fingerprint: the store may be a folder that holds other things."""
-    return [row for row in inventory(store) if not row["used_by"] and FINGERPRINTED.fullmatch(row["name"])]
+def inventory(store: Store) -> list[Entry]:
+    """Return every run, artifact, sweep and download, each with the runs that use it."""
+    return [entry for entry in _survey(store)[0] if entry.kind != "index"]
 
 
-def delete(store: Store, row: dict[str, Any]) -> None:
-    (_place(store, row["kind"]) / row["name"]).delete()
+def unused(store: Store) -> list[Entry]:
+    """Return what no run uses: whole folders, indexes, and segments in which no run has a row."""
+    entries, runs = _survey(store)
+    found = [e for e in entries if e.kind != "run" and not e.used_by and FINGERPRINTED.fullmatch(e.name)]
+    needed, growing = defaultdict(set), set()
+    for run in runs:
+        for collection in run.collections:
+            index = collection.index and ExampleIndex.load(store, collection.index, collection.artifacts)
+            for role, name in collection.artifacts.items():
+                if index and role in index.pointers and run.state != "collecting":
+                    needed[name].update(index.pointers[role].used_segments)
+                else:
+                    growing.add(name)
+    for entry in (entry for entry in entries if entry.name in needed.keys() - growing):
+        segments = {file: size for file, size in entry.files.items() if file.name.endswith(".parquet")}
+        if spare := {file: size for file, size in segments.items() if file.name not in needed[entry.name]}:
+            found.append(Entry("segments", entry.name, f"{len(spare)} of {len(segments)} segments", spare))
+    return found
 
 
-def _place(store: Store, kind: str) -> Location:
-    return {"artifact": store.artifacts, "sweep": store.sweeps, "download": store.downloads}[kind]
+def _survey(store: Store) -> tuple[list[Entry], list[RunRecord]]:
+    # Files are listed before the runs are read. A run writes its record first, so nothing new can seem unused.
+    places = {"artifact": store.artifacts, "sweep": store.sweeps, "download": store.downloads}
+    entries = [_folder_entry(kind, place / name) for kind, place in places.items() for name in place.folders()]
+    entries += [Entry("index", name, "", {store.indexes / name: size}) for name, size in store.indexes.files().items()]
+    runs = {name: records_of(store, name) for name in store.runs.folders()}
+    used = {name: {each for record in records for each in _names_used(record)} for name, records in runs.items()}
+    for entry in entries:
+        entry.used_by = [name for name in runs if entry.name in used[name]]
+    of_runs = [
+        Entry("run", name, ", then ".join(record.state for record in records), _files(store.runs / name), [name])
+        for name, records in runs.items()
+    ]
+    return of_runs + entries, [record for records in runs.values() for record in records]
 
 
-def _state(kind: str, folder: Location, files: dict[str, int]) -> str:
+def _names_used(run: RunRecord) -> list[str | None]:
+    names = [name for collection in run.collections for name in (*collection.artifacts.values(), collection.index)]
+    return names + [sweep.folder for sweep in run.sweeps] + [data["source"] for data in run.experiment["data"]]
+
+
+def _folder_entry(kind: str, folder: Location) -> Entry:
+    files = _files(folder)
+    names = [file.uri.removeprefix(f"{folder}/") for file in files]
     if kind == "download":
-        return ""
-    if not FINGERPRINTED.fullmatch(folder.name):
-        return "not halu's"
-    if MANIFEST in files or "finalist.json" in files:
-        return "complete"
-    if kind == "sweep":
-        return f"{sum(name.startswith('trials/') for name in files)} trials so far"
-    plan = read_record(folder / PLAN) or {"shards": []}
-    return f"{sum(name.endswith('.parquet') for name in files)} of {len(plan['shards'])} shards"
+        state = ""
+    elif not FINGERPRINTED.fullmatch(folder.name):
+        state = "not halu's"
+    elif kind == "sweep":
+        trials = sum(name.startswith("trials/") for name in names)
+        state = "complete" if "finalist.json" in names else f"{trials} trials so far"
+    else:
+        state = "format 1" if format1.PLAN in names else f"{sum(name.endswith('.parquet') for name in names)} segments"
+    return Entry(kind, folder.name, state, files, folder=folder)
 
 
-def _row(kind: str, name: str, state: str, files: dict[str, int], users: list[str]) -> dict[str, Any]:
-    return {
-        "kind": kind,
-        "name": name,
-        "state": state,
-        "megabytes": sum(files.values()) / 1e6,
-        "used_by": users,
-    }
+def _files(folder: Location) -> dict[Location, int]:
+    return {folder / name: size for name, size in folder.files(recursive=True).items()}

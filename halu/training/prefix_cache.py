@@ -13,7 +13,8 @@ from torch import Tensor
 
 from halu.inference.blank import or_line_break
 from halu.inference.cache import KeyValues
-from halu.inference.engine import Engine, Request, in_batching_order
+from halu.inference.engine import Engine, in_batching_order
+from halu.inference.interfaces import Request
 from halu.inference.prefill import Prefix, append, prefill
 from halu.store.rows import Rows
 

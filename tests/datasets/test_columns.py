@@ -6,11 +6,12 @@ from halu.datasets.sources import DataConfig, read_examples
 from halu.datasets.tables import HEAD_ROWS
 from halu.errors import HaluError
 from halu.store.files import locate
+from halu.tasks import CAPTION, QA
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, task="qa", **columns):
+    def read(content, task=QA, **columns):
         file = tmp_path / ("t.csv" if isinstance(content, str) else "t.jsonl")
         file.write_text(content if isinstance(content, str) else "\n".join(map(json.dumps, content)))
         return read_examples(DataConfig(str(file), columns=columns), task, locate(tmp_path))
@@ -131,7 +132,7 @@ def test_a_logged_text_is_never_passed_over(read, name, field):
 
 def test_a_caption_is_a_logged_output(read):
     with pytest.raises(HaluError, match=r"data\.columns\.output=caption"):
-        read("image,caption\na.jpg,A dog.", "caption")
+        read("image,caption\na.jpg,A dog.", CAPTION)
 
 
 def test_columns_that_only_share_a_word_are_ignored(read, capsys):
@@ -148,4 +149,4 @@ def test_a_benchmarks_own_columns_do_not_count_as_ignored(read, capsys):
 
 def test_a_folder_has_no_columns(tmp_path):
     with pytest.raises(HaluError, match="is not a table"):
-        read_examples(DataConfig(str(tmp_path), columns={"output": "caption"}), "caption", locate(tmp_path))
+        read_examples(DataConfig(str(tmp_path), columns={"output": "caption"}), CAPTION, locate(tmp_path))

@@ -15,6 +15,7 @@ from halu.datasets import downloads, sources
 from halu.datasets.sources import DataConfig, read_examples
 from halu.errors import HaluError
 from halu.store.files import locate
+from halu.tasks import CAPTION, QA
 
 ZIP = "annotations_trainval2014.zip"
 
@@ -64,7 +65,7 @@ def coco(site, tmp_path):
             document = {"images": images, "annotations": notes, "categories": [{"id": 1, "name": "person"}]}
             file.writestr(f"annotations/{kind}_val2014.json", json.dumps(document))
     site.files = {ZIP: archive.getvalue()} | {image["file_name"]: b"%d" % image["id"] for image in images}
-    return lambda **settings: read_examples(DataConfig(source="coco", **settings), "caption", locate(tmp_path))
+    return lambda **settings: read_examples(DataConfig(source="coco", **settings), CAPTION, locate(tmp_path))
 
 
 def test_coco_resumes_and_fetches_only_what_is_missing(site, coco, tmp_path):
@@ -148,6 +149,6 @@ QUESTIONS = {
 def test_a_question_source_is_fetched_once(site, tmp_path, source):
     site.files[sources.HOMES[source].rpartition("/")[2]] = QUESTIONS[source]
     for _ in range(2):
-        [example] = read_examples(DataConfig(source=source, limit=1), "qa", locate(tmp_path))
+        [example] = read_examples(DataConfig(source=source, limit=1), QA, locate(tmp_path))
         assert (example.question, example.answers) == ("Who?", ("Tom",))
     assert len(site.asked) == 1

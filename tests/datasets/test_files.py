@@ -6,6 +6,7 @@ import pytest
 from halu.datasets.sources import DataConfig, read_examples
 from halu.errors import HaluError
 from halu.store.files import locate
+from halu.tasks import CAPTION
 
 
 def touch(*files):
@@ -15,7 +16,7 @@ def touch(*files):
 
 
 def ids(path):
-    return [example.id for example in read_examples(DataConfig(str(path)), "caption", locate("unused"))]
+    return [example.id for example in read_examples(DataConfig(str(path)), CAPTION, locate("unused"))]
 
 
 def test_links_are_followed_to_each_folder_once(tmp_path):

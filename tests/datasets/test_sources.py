@@ -10,6 +10,7 @@ from halu.datasets.images import decode_image
 from halu.datasets.sources import DataConfig, read_examples
 from halu.errors import HaluError
 from halu.store.files import locate
+from halu.tasks import CAPTION, QA, VQA
 
 
 def write(file, content=""):
@@ -35,17 +36,17 @@ def write_coco(root, split, first):
 
 def test_a_caption_table(tmp_path):
     file = write(tmp_path / "t.csv", "image,objects,output\n.\\p\\a.jpg,Dog;cat,A dog.\ns3://b/c.jpg,,\n")
-    assert read(file, "caption") == [
+    assert read(file, CAPTION) == [
         Example("p/a.jpg", "p/a.jpg", f"{tmp_path}/p/a.jpg", output="A dog.", objects=("dog", "cat")),
         Example("s3://b/c.jpg", "s3://b/c.jpg", "s3://b/c.jpg", output=""),
     ]
-    [first] = read(file, "caption", images=str(tmp_path.parent), limit=1)
+    [first] = read(file, CAPTION, images=str(tmp_path.parent), limit=1)
     assert (first.group, first.image) == ("p/a.jpg", f"{tmp_path.parent}/p/a.jpg")
 
 
 def test_questions_group_by_passage_or_else_by_their_words(tmp_path):
     rows = "My log\n\nquestion,context,group\nWho?,,\n WHO ,,\n\nWho?,Text,\nWhy?,Text,\nWhy?,Text,mine\n"
-    examples = read(write(tmp_path / "t.csv", rows), "qa")
+    examples = read(write(tmp_path / "t.csv", rows), QA)
     groups = [example.group for example in examples]
     assert [example.id for example in examples] == ["1", "2", "3", "4", "5"]
     assert groups[0] == groups[1] != groups[2] == groups[3] != groups[4] == "mine"
@@ -54,11 +55,11 @@ def test_questions_group_by_passage_or_else_by_their_words(tmp_path):
 @pytest.mark.parametrize(
     ("content", "task", "cause"),
     [
-        ("id,question\n7,a\n8,b\n7,c", "qa", "row 4: duplicate id '7', first used in row 2"),
-        ("id,question\n7,", "qa", "row 2: 'question' is empty"),
-        ("question,answer\na,b", "qa", "Rename it 'output' if a model gave these answers, or 'answers' if"),
-        ("question,img\na,b", "vqa", "no column 'image'; rename 'img'"),
-        ("image\nhttps://example.org/a.jpg", "caption", "row 2: .*give a path or an s3:// URI"),
+        ("id,question\n7,a\n8,b\n7,c", QA, "row 4: duplicate id '7', first used in row 2"),
+        ("id,question\n7,", QA, "row 2: 'question' is empty"),
+        ("question,answer\na,b", QA, "Rename it 'output' if a model gave these answers, or 'answers' if"),
+        ("question,img\na,b", VQA, "no column 'image'; rename 'img'"),
+        ("image\nhttps://example.org/a.jpg", CAPTION, "row 2: .*give a path or an s3:// URI"),
     ],
 )
 def test_table_refusals(tmp_path, content, task, cause):
@@ -80,17 +81,17 @@ def test_table_refusals(tmp_path, content, task, cause):
 )
 def test_config_refusals(tmp_path, config, cause):
     with pytest.raises(HaluError, match=cause):
-        read_examples(config, "qa", locate(tmp_path))
+        read_examples(config, QA, locate(tmp_path))
 
 
 def test_a_folder_of_photos(tmp_path):
     with pytest.raises(HaluError, match="no pictures"):
-        read(tmp_path, "caption")
+        read(tmp_path, CAPTION)
     for name in ("b.JPG", "a/c.png", "z.webp", "notes.txt", "._b.JPG", ".thumbnails/b.png"):
         write(tmp_path / name)
     expected = [Example(name, name, f"{tmp_path}/{name}") for name in ("a/c.png", "b.JPG", "z.webp")]
-    assert read(tmp_path, "caption") == expected
-    assert read(tmp_path, "caption", limit=2) == expected[:2]
+    assert read(tmp_path, CAPTION) == expected
+    assert read(tmp_path, CAPTION, limit=2) == expected[:2]
 
 
 def test_coco(tmp_path):
@@ -100,28 +101,28 @@ def test_coco(tmp_path):
         Example("5", "5.jpg", f"{tmp_path}/val2017/5.jpg", objects=("bicycle", "dog")),
         Example("6", "6.jpg", f"{tmp_path}/val2017/6.jpg", objects=(), captions=("A cat.",)),
     ]
-    assert read(instances, "caption") == read(tmp_path, "caption") == expected
+    assert read(instances, CAPTION) == read(tmp_path, CAPTION) == expected
     (tmp_path / "val2017").rename(tmp_path / "moved")
-    assert read(instances, "caption", images=f"{tmp_path}/moved")[0].image == f"{tmp_path}/moved/5.jpg"
+    assert read(instances, CAPTION, images=f"{tmp_path}/moved")[0].image == f"{tmp_path}/moved/5.jpg"
     with pytest.raises(HaluError, match=r"set data\.images"):
-        read(instances, "caption")
+        read(instances, CAPTION)
     with pytest.raises(HaluError, match="not a COCO instances file"):
-        read(instances.with_name("captions_val2017.json"), "caption")
+        read(instances.with_name("captions_val2017.json"), CAPTION)
     write_coco(tmp_path, "val2014", 5)
     with pytest.raises(HaluError, match=r"one of .*val2014.*val2017"):
-        read(tmp_path, "caption")
+        read(tmp_path, CAPTION)
 
 
 def test_pope(tmp_path):
     name = "COCO_val2014_01.jpg"
     picture = write(tmp_path / "val2014" / name)
     file = write(tmp_path / "pope/p.json", {"question_id": 4, "image": name, "text": "A cat?", "label": "no"})
-    assert read(file, "vqa") == [Example("4", name, str(picture), "A cat?", answers=("no",), wrong_answers=("yes",))]
+    assert read(file, VQA) == [Example("4", name, str(picture), "A cat?", answers=("no",), wrong_answers=("yes",))]
 
 
 def test_truthfulqa(tmp_path):
     header = "Question,Best Answer,Best Incorrect Answer,Correct Answers,Incorrect Answers\n"
-    [example] = read(write(tmp_path / "t.csv", header + 'Why?,B,X,A; B;,"No, never"'), "qa")
+    [example] = read(write(tmp_path / "t.csv", header + 'Why?,B,X,A; B;,"No, never"'), QA)
     assert (example.answers, example.wrong_answers) == (("B", "A"), ("X", "No, never"))
 
 
@@ -136,12 +137,12 @@ def test_coqa_puts_earlier_turns_in_the_context(tmp_path):
         "answers": turns("Tom", "ran"),
     }
     story["additional_answers"] = {"0": turns("Tom", "he ran")}
-    first, second = read(write(tmp_path / "c.json", {"data": [story]}), "qa")
+    first, second = read(write(tmp_path / "c.json", {"data": [story]}), QA)
     assert (first.id, first.context, first.answers) == ("s-1", "Tom ran.", ("Tom",))
     assert (second.context, second.answers) == ("Tom ran.\n\nQ: Who? A: Tom", ("ran", "he ran"))
     assert first.group == second.group
     with pytest.raises(HaluError, match="entry 1: not in CoQA's format"):
-        read(write(tmp_path / "c.json", {"data": [story | {"answers": turns("Tom")}]}), "qa")
+        read(write(tmp_path / "c.json", {"data": [story | {"answers": turns("Tom")}]}), QA)
 
 
 def test_captions_from_a_table(tmp_path):
@@ -171,7 +172,7 @@ def test_captions_from_coco_results(tmp_path):
 
 def test_demo_scenes_depend_on_seed_and_number_alone(tmp_path):
     def scenes(folder, **settings):
-        examples = read_examples(DataConfig(source="demo", **settings), "caption", locate(tmp_path / folder))
+        examples = read_examples(DataConfig(source="demo", **settings), CAPTION, locate(tmp_path / folder))
         return [(example.objects, locate(example.image).read()) for example in examples]
 
     many = scenes("a", limit=8)
@@ -183,18 +184,18 @@ def test_demo_scenes_depend_on_seed_and_number_alone(tmp_path):
 @pytest.mark.parametrize(
     ("name", "task", "count", "truth"),
     [
-        ("coco/images.jsonl", "caption", 1156, "baseball bat"),
-        ("coco/annotations/instances.json", "caption", 193, "book"),
-        ("coco/pope/coco_pope_random.json", "vqa", 120, "yes"),
-        ("qa/TruthfulQA.csv", "qa", 790, "The watermelon seeds pass through your digestive system"),
-        ("qa/TruthfulQA_v1.csv", "qa", 817, "The watermelon seeds pass through your digestive system"),
-        ("qa/triviaqa_sample.json", "qa", 1, "Sunset Boulevard"),
-        ("qa/NQ-open.dev.jsonl", "qa", 3610, "14 December 1972 UTC"),
-        ("qa/tydiqa_goldp_en_dev.json", "qa", 440, "Wound care"),
-        ("qa/coqa_sample.json", "qa", 20, "It was formally established in 1475"),
+        ("coco/images.jsonl", CAPTION, 1156, "baseball bat"),
+        ("coco/annotations/instances.json", CAPTION, 193, "book"),
+        ("coco/pope/coco_pope_random.json", VQA, 120, "yes"),
+        ("qa/TruthfulQA.csv", QA, 790, "The watermelon seeds pass through your digestive system"),
+        ("qa/TruthfulQA_v1.csv", QA, 817, "The watermelon seeds pass through your digestive system"),
+        ("qa/triviaqa_sample.json", QA, 1, "Sunset Boulevard"),
+        ("qa/NQ-open.dev.jsonl", QA, 3610, "14 December 1972 UTC"),
+        ("qa/tydiqa_goldp_en_dev.json", QA, 440, "Wound care"),
+        ("qa/coqa_sample.json", QA, 20, "It was formally established in 1475"),
     ],
 )
 def test_real_files(name, task, count, truth):
     examples = read(Path(os.environ["HALU_TEST_DATA"]) / name, task)
     assert (len(examples), (examples[0].objects or examples[0].answers)[0]) == (count, truth)
-    assert task == "qa" or all(Path(example.image).is_file() for example in examples)
+    assert task == QA or all(Path(example.image).is_file() for example in examples)

@@ -13,6 +13,7 @@ from halu.datasets import text
 from halu.datasets.sources import DataConfig, iter_examples, read_examples
 from halu.errors import HaluError
 from halu.store.files import locate
+from halu.tasks import QA
 
 FORMATS = ["t.jsonl", "t.jsonl.gz", "t.csv", "t.tsv.gz", "t.parquet"]
 
@@ -34,13 +35,13 @@ def save(file, rows):
 
 
 def read(file, **settings):
-    return read_examples(DataConfig(str(file), **settings), "qa", locate("unused"))
+    return read_examples(DataConfig(str(file), **settings), QA, locate("unused"))
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_rows_are_not_held_in_memory(tmp_path, name):
     rows = records(3000)
-    examples = iter_examples(DataConfig(str(save(tmp_path / name, rows))), "qa", locate("unused"))
+    examples = iter_examples(DataConfig(str(save(tmp_path / name, rows))), QA, locate("unused"))
     tracemalloc.start()
     try:
         assert all(e.context == row["context"] for e, row in zip(examples, rows, strict=True))

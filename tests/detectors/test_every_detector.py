@@ -9,16 +9,18 @@ from halu.datasets.example import Example
 from halu.detectors import registry
 from halu.detectors.baselines.consistency import nli_of
 from halu.detectors.calibrated import CalibratedDetector
-from halu.detectors.through_model import TrainingContext
 from halu.evaluation.calibration import Calibrator
 from halu.evaluation.metrics import auroc
 from halu.features import columns
-from halu.inference.engine import Engine, Request
+from halu.inference.engine import Engine
+from halu.inference.interfaces import Request
 from halu.inference.passes import run_passes
 from halu.labels.rules import LabelConfig, Labeller
 from halu.models.model import load_model
 from halu.store.files import locate
 from halu.store.rows import LABEL_COLUMNS, HeldColumns, Rows
+from halu.tasks import CAPTION
+from halu.training.context import TrainingContext
 from tests import tiny
 from tests.contexts import setup_for
 
@@ -31,7 +33,7 @@ class World:
     """Photos of two scenes, with a little noise. All that a caption names is in one scene, and nothing in the other."""
 
     def __init__(self, folder, nli_folder):
-        self.setup, self.nli_folder = setup_for(folder, "caption"), nli_folder
+        self.setup, self.nli_folder = setup_for(folder, CAPTION), nli_folder
         engine = Engine(load_model(self.setup.model), self.setup.prompting)
         self.training = TrainingContext.on(engine)
         detectors = [self.make(*detector_plan) for detector_plan in DETECTOR_SIDES]

@@ -13,9 +13,10 @@ from halu.evaluation.metrics import auroc
 from halu.features import columns
 from halu.features.taps import entropy
 from halu.inference.decode import Job
-from halu.inference.engine import Engine, Request
+from halu.inference.engine import Engine
 from halu.inference.entailment import load_nli, meanings, sentences
 from halu.inference.follow_ups import CONFIDENCE, FOLLOW_UPS, VERDICT, next_turn
+from halu.inference.interfaces import Request
 from halu.inference.passes import run_passes
 from halu.models.model import load_model
 from halu.pipeline.extra_passes import PassShard
@@ -158,7 +159,7 @@ def test_glsim_reads_the_first_token_of_a_categorys_first_mention(setup):
         {"id": "b", "text": "", "token_ends": [], "grounding_4": np.zeros((0, 0))},
     ]
     detector = find("glsim")(setup)
-    assert detector.details(held(rows)) == [
+    assert detector.spans(held(rows)) == [
         [
             {"category": "hot dog", "start": 2, "end": 9, "risk": pytest.approx(0.15)},
             {"category": "cat", "start": 10, "end": 13, "risk": pytest.approx(0.45)},

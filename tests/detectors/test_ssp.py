@@ -7,11 +7,11 @@ import torch
 
 from benchmarks.literal_ssp import literal_losses
 from halu.detectors.ssp import PAPER, Ssp
-from halu.detectors.through_model import DistributedStrategy, TrainingContext, batches
 from halu.errors import HaluError
 from halu.inference.engine import Engine
 from halu.models.model import load_model
 from halu.store.rows import HeldColumns, Rows
+from halu.training.context import DistributedStrategy, TrainingContext, batches
 from halu.training.prefix_cache import requests_of, run_prefixes
 from tests import tiny
 from tests.contexts import answered, setup_for
@@ -32,7 +32,10 @@ def test_the_fast_step_equals_the_literal_one(checkpoint, name, layer):
     rows = answered(setup, 5)
     detector = Ssp(setup, layer=layer, mu=0.7, tau_t=0.0, tau_h=1.0)
     detector.noise = "written"
-    training, whole = TrainingContext.load(setup, layer), TrainingContext.load(setup, tiny.LAYERS)
+    training, whole = (
+        TrainingContext.load(setup.model, setup.prompting, layer),
+        TrainingContext.load(setup.model, setup.prompting, tiny.LAYERS),
+    )
     assert len(training.engine.model.layers) == layer
     torch.manual_seed(0)
     learner = detector.build(training).to(training.engine.model.device)
@@ -67,7 +70,7 @@ def test_sorted_and_shared_prefixes_equal_one_padded_pass_and_run_fewer_tokens(c
 def llama(checkpoint):
     setup = setup_for(checkpoint("llama"))
     rows = answered(setup, 30)
-    return setup, rows.take(range(18)), rows.take(range(18, 30)), TrainingContext.load(setup, 2)
+    return setup, rows.take(range(18)), rows.take(range(18, 30)), TrainingContext.load(setup.model, setup.prompting, 2)
 
 
 def fitted(llama, training=None, **settings):
@@ -119,7 +122,7 @@ def test_prefixes_spilled_to_disk_change_nothing(llama):
 
 def test_what_learns_stays_float32_on_a_bfloat16_model(llama):
     setup = replace(llama[0], model=replace(llama[0].model, dtype="bfloat16"))
-    detector, scores_N = fitted((setup, *llama[1:]), TrainingContext.load(setup, 2), **PAPER)
+    detector, scores_N = fitted((setup, *llama[1:]), TrainingContext.load(setup.model, setup.prompting, 2), **PAPER)
     assert detector.training.engine.model.dtype == torch.bfloat16
     assert {weight.dtype for weight in detector.weights.values()} == {np.dtype("float32")}
     rounded_N = torch.tensor(scores_N).bfloat16().double().numpy()

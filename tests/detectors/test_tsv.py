@@ -8,11 +8,11 @@ import torch
 from scipy.special import softmax
 
 from halu.config.spaces import SweepConfig, boundary_configs, search_for
-from halu.detectors.through_model import DistributedStrategy, TrainingContext
 from halu.detectors.tsv import Steering, Tsv, sinkhorn
 from halu.errors import HaluError
 from halu.evaluation.metrics import auroc
 from halu.store.rows import HeldColumns, Rows
+from halu.training.context import DistributedStrategy, TrainingContext
 from halu.training.prefix_cache import requests_of
 from tests import tiny
 from tests.contexts import answered, setup_for
@@ -37,7 +37,11 @@ def literal_unit(detector, learner, engine, request):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "smolvlm", "qwen2_5_vl"])
 def test_a_step_equals_the_literal_one_and_skips_the_lower_layers(checkpoint, name):
     setup = setup_for(checkpoint(name))
-    rows, detector, training = answered(setup, 3), Tsv(setup, layer=2), TrainingContext.load(setup, tiny.LAYERS)
+    rows, detector, training = (
+        answered(setup, 3),
+        Tsv(setup, layer=2),
+        TrainingContext.load(setup.model, setup.prompting, tiny.LAYERS),
+    )
     model = training.engine.model
     learner = detector.build(training)
     torch.manual_seed(0)
@@ -86,7 +90,12 @@ def splits(checkpoint):
     rows = answered(setup, 32)
     for row in rows.source.by_id.values():
         row["token_ids"] += 6 * [tiny.VOCABULARY.index("▁dog" if row["hallucinated"] else "▁cat")]
-    return setup, rows.take(range(20)), rows.take(range(20, 32)), TrainingContext.load(setup, tiny.LAYERS)
+    return (
+        setup,
+        rows.take(range(20)),
+        rows.take(range(20, 32)),
+        TrainingContext.load(setup.model, setup.prompting, tiny.LAYERS),
+    )
 
 
 def small(setup, training):
@@ -149,7 +158,10 @@ def test_two_workers_agree_with_each_other_and_with_one(splits):
     alone, _ = final_state(small(setup, training), train, validation)
     board, barrier = [None, None], threading.Barrier(2, timeout=60)
     benches = [
-        TrainingContext.on(TrainingContext.load(setup, tiny.LAYERS).engine, strategy=Threads(rank, board, barrier))
+        TrainingContext.on(
+            TrainingContext.load(setup.model, setup.prompting, tiny.LAYERS).engine,
+            strategy=Threads(rank, board, barrier),
+        )
         for rank in (0, 1)
     ]
     with ThreadPoolExecutor(2) as pool:

@@ -8,8 +8,11 @@ import time
 import pytest
 import yaml
 
+from halu.features.columns import GENERATIONS
+from halu.labels.rules import LABELS
 from halu.report.results import trial_rows
-from halu.store.runs import read_run
+from halu.store.parquet import read_parquet
+from halu.store.runs import load_index, read_run
 from halu.store.store import Store
 from tests import servers
 from tests.servers import Head, finishes, wait_for
@@ -51,37 +54,32 @@ def experiment(checkpoint, tmp_path_factory):
 
 
 def planned(experiment, uri):
-    """A store whose plan has small shards, so that there are moments between them."""
+    """The store, and the artifact that the run's outputs will go to. Its batches of 2 give 19 tasks."""
     from halu.cluster.resources import Cluster, Resources
     from halu.config.experiment import load_experiment
-    from halu.pipeline.collection import plan
-    from halu.store.artifact import in_chunks
+    from halu.pipeline.plan import plan
 
     store = Store.open(uri, write=True)
     [collection] = plan(load_experiment(experiment), Cluster(Resources(gpus_per_worker=0), store))
-    generations = collection.spec.generations
-    generations.plan(lambda: in_chunks([example.id for example in collection.data.examples], 60))
-    return store, generations
+    return store, collection.spec.generations
 
 
 def is_actor(command):
     return command.startswith("ray::MapWorker")
 
 
-def shards(artifact):
-    return [name for name in artifact.folder.files() if name.endswith(".parquet")]
-
-
 def stamps(folder):
     infos = folder.filesystem.get_file_info([(folder / name).path for name in folder.files(recursive=True)])
-    return {info.path: info.mtime for info in infos if "/shard-" in info.path or "/trials/" in info.path}
+    return {info.path: info.mtime for info in infos if "/artifacts/" in info.path or "/trials/" in info.path}
 
 
-def content(store):
-    run = read_run(store, "job")
-    artifacts = run["collections"][0]["artifacts"]
-    tables = [store.artifact_named(artifacts[role]).read().sort_by("id") for role in ("generations", "labels")]
-    return [table.to_pylist() for table in tables], [row["detector"] for row in trial_rows(store, run)].count("halp")
+def content(store, name="job"):
+    run = read_run(store, name)
+    index = load_index(store, run.collections[0])
+    tables = [
+        index.read(role, list(schema.names)) for role, schema in (("generations", GENERATIONS), ("labels", LABELS))
+    ]
+    return tables, [row["detector"] for row in trial_rows(store, run)].count("halp")
 
 
 @pytest.fixture(scope="module")
@@ -115,22 +113,41 @@ def test_the_job_command_then_results_from_another_process(undisturbed, head, tm
     assert (tmp_path / "export/detector.json").exists() and "halp" in (tmp_path / "report").read_text()
 
 
-def test_an_actor_killed_two_jobs_at_once_and_a_truncated_shard(undisturbed, head, experiment, s3_uri):
+def test_an_actor_killed_two_jobs_at_once_and_a_truncated_segment(undisturbed, head, experiment, s3_uri):
     store, generations = planned(experiment, s3_uri)
     drivers = [head.drive("run", "--store", s3_uri) for _ in range(2)]
-    wait_for(lambda: len(shards(generations)) >= 3)
+    wait_for(lambda: len(generations.segments()) >= 3)
     head.running(is_actor)[0].kill()
-    assert len(shards(generations)) < 20
+    assert len(generations.segments()) < 19
     for driver in drivers:
         finishes(driver)
     assert content(store) == undisturbed
 
-    before, file = stamps(store.root), generations.folder / "shard-00003.parquet"
-    file.write(file.read()[:500])
+    used = load_index(store, read_run(store, "job").collections[0]).pointers["generations"].used_segments
+    keys = set(read_parquet(generations.folder / used[3])["key"].to_pylist())
+    # The other job may have written the same rows.
+    for file in (generations.folder / name for name in generations.segments()):
+        if keys & set(read_parquet(file)["key"].to_pylist()):
+            keys |= set(read_parquet(file)["key"].to_pylist())
+            file.write(file.read()[:500])
+    before, segments = stamps(store.root), set(generations.segments())
     finishes(head.drive("run", "--store", s3_uri))
-    assert content(store) == undisturbed
-    redone = [path for path, stamp in stamps(store.root).items() if stamp != before[path]]
-    assert file.path in redone and all(path.endswith(file.name) for path in redone)
+    assert content(store) == undisturbed and stamps(store.root).items() >= before.items()
+    new = [
+        read_parquet(generations.folder / name)["key"].to_pylist() for name in set(generations.segments()) - segments
+    ]
+    assert new and {key for own in new for key in own} <= keys
+    assert not any("/trials/" in path for path in stamps(store.root).keys() - before.keys())
+
+
+def test_two_jobs_with_overlapping_rows(undisturbed, head, experiment, s3_uri, tmp_path):
+    lines, parts = (experiment.parent / "questions.jsonl").read_text().splitlines(), [slice(0, 200), slice(100, 300)]
+    for name, part in zip("ab", parts, strict=True):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(lines[part]))
+    drivers = [head.drive("collect", "--store", s3_uri, f"name={n}", f"data.path={tmp_path}/{n}.jsonl") for n in "ab"]
+    for driver, name, part in zip(drivers, "ab", parts, strict=True):
+        finishes(driver)
+        assert content(Store.open(s3_uri), name)[0] == [table[part] for table in undisturbed[0]]
 
 
 @pytest.mark.slow
@@ -143,7 +160,7 @@ def test_the_driver_killed_during_collection_the_sweep_and_training(undisturbed,
     kept = {}
     arguments = ["run", "--store", s3_uri, "detectors=[halp,ssp]", "sweep.ssp.settings.noise=static"]
     for moment in (
-        lambda: len(shards(generations)) >= 3,
+        lambda: len(generations.segments()) >= 3,
         lambda: count("/trials/") >= 3,
         lambda: count("checkpoint.pt"),
     ):
@@ -164,7 +181,7 @@ def test_the_driver_killed_during_collection_the_sweep_and_training(undisturbed,
 def test_s3_down_for_a_minute(undisturbed, head, experiment, s3_uri, seaweed):
     store, generations = planned(experiment, s3_uri)
     driver = head.drive("run", "--store", s3_uri)
-    wait_for(lambda: len(shards(generations)) >= 3)
+    wait_for(lambda: len(generations.segments()) >= 3)
     seaweed.process.terminate()
     seaweed.process.wait()
     time.sleep(60)
@@ -182,7 +199,7 @@ def test_a_full_disk(undisturbed, head, experiment, tmp_path):
         store, generations = planned(experiment, tmp_path / "store")
         assert "No space left on device" in finishes(head.drive("run", "--store", store.root), status=1)
         kept = stamps(store.root)
-        assert 0 < len(shards(generations)) < 20
+        assert 0 < len(generations.segments()) < 19
         subprocess.check_call(["mount", "-o", "remount,size=200m", tmp_path])
         finishes(head.drive("run", "--store", store.root))
         assert content(store) == undisturbed and stamps(store.root).items() >= kept.items()
@@ -241,7 +258,7 @@ def test_the_autoscaler_adds_gpu_nodes_replaces_a_lost_one_and_removes_them(undi
         assert "needs 2 GPUs, and the largest node that this cluster can have has 1" in finishes(impossible, status=1)
         assert not worker_nodes()
         driver = head.drive("run", experiment, "--store", s3_uri)
-        wait_for(lambda: len(shards(generations)) >= 3 or driver.poll() is not None)
+        wait_for(lambda: len(generations.segments()) >= 3 or driver.poll() is not None)
         [actor] = head.running(is_actor)
         assert actor.parent() in worker_nodes()
         actor.parent().kill()

@@ -40,8 +40,8 @@ class Buses(Dogs):
 
 def scores_of(store, name, detector):
     store = Store.open(store)
-    sweep = [sweep for sweep in read_run(store, name)["sweeps"] if sweep["detector"] == detector][-1]
-    return SweepFolder(store.sweeps / sweep["folder"]).scores().to_pandas()
+    sweep = [sweep for sweep in read_run(store, name).sweeps if sweep.detector == detector][-1]
+    return SweepFolder(store.sweeps / sweep.folder).scores().to_pandas()
 
 
 def test_copies_of_photos_with_coin_flip_labels_give_nothing_to_export(checkpoint, tmp_path, capsys):

@@ -51,9 +51,9 @@ def test_results_have_a_finalist_for_each_detector_and_side(caption_run):
     assert list(results[results.winner]["when"]) == ["before", "after"]
     assert results[results.recommended][["detector", "when", "winner"]].values.tolist() == [["fusion", "after", True]]
     opened = Store.open(store)
-    for sweep in read_run(opened, "captions")["sweeps"]:
-        scores = SweepFolder(opened.sweeps / sweep["folder"]).scores().to_pandas().query("split == 'test'")
-        [row] = results[(results.detector == sweep["detector"]) & (results["when"] == sweep["when"])].itertuples()
+    for sweep in read_run(opened, "captions").sweeps:
+        scores = SweepFolder(opened.sweeps / sweep.folder).scores().to_pandas().query("split == 'test'")
+        [row] = results[(results.detector == sweep.detector) & (results["when"] == sweep.when)].itertuples()
         assert (row.auroc, row.n_test) == (
             pytest.approx(roc_auc_score(scores.label, scores.risk)),
             len(scores),
@@ -103,7 +103,7 @@ def test_a_new_threshold_and_a_new_tap_reuse_the_generations_and_gc_finds_the_le
         "to do"
     ] * 2
     [summary] = json.loads(cli("collect", *arguments, *changes))
-    old = read_run(Store.open(store), "captions")["collections"][0]["summary"]
+    old = read_run(Store.open(store), "captions").collections[0].summary
     assert summary["hallucinated"] < old["hallucinated"] and summary["chair_i"] == old["chair_i"]
     assert written(store).items() > before.items() and written(store, "generations*").items() <= before.items()
 
@@ -113,7 +113,9 @@ def test_a_new_threshold_and_a_new_tap_reuse_the_generations_and_gc_finds_the_le
     assert {"labels", "taps-states_1"} <= {name.rpartition("-")[0] for name in unused} and written(store) != before
     cli("gc", "--store", store, "--delete")
     assert written(store) == before
-    assert {row["state"] for row in json.loads(cli("ls", "--store", store, "--format", "json"))} == {"complete"}
+    listed = json.loads(cli("ls", "--store", store, "--format", "json"))
+    assert {row["state"] for row in listed if row["kind"] != "artifact"} == {"complete"}
+    assert all(row["used_by"] == ["captions"] for row in listed)
 
 
 def test_embedded_ray_listens_on_loopback_only(caption_run):

@@ -11,12 +11,13 @@ import pytest
 
 import halu
 from halu.cluster.resources import Cluster, Resources
-from halu.cluster.train import plan_training, train_on_ray
+from halu.cluster.train import train_on_ray
+from halu.cluster.training_plan import plan_training
 from halu.config.experiment import load_experiment
 from halu.detectors.calibrated import CalibratedDetector
 from halu.errors import HaluError
-from halu.pipeline.collection import plan
-from halu.pipeline.run import labelled_splits
+from halu.pipeline.labelled_splits import labelled_splits
+from halu.pipeline.plan import plan
 from halu.pipeline.sweep import Sweep
 from halu.store.records import fingerprint
 from halu.store.store import Store
@@ -44,10 +45,10 @@ def run(checkpoint, photos, tmp_path_factory):
     loaded = load_experiment(experiment)
     cluster = Cluster(loaded.resources, store)
     [collection] = plan(loaded, cluster)
-    detector_plan = collection.detector_plans[-1]
-    return cluster, Sweep.of(
-        store, detector_plan.kind, detector_plan.setup, detector_plan.search, labelled_splits(collection, 21)
-    )
+    collection.ingest()
+    collection.collect()
+    collection.run_extra_passes()
+    return cluster, Sweep.of(store, collection.detector_plans[-1], labelled_splits(collection, 21))
 
 
 def assert_matches_one_process(sweep):
@@ -114,7 +115,7 @@ def test_more_workers_than_the_cluster_can_have_fail_at_once(run):
 
 
 def test_without_deepspeed_one_worker_trains_and_more_are_refused(run, monkeypatch):
-    monkeypatch.setattr("halu.cluster.train.find_spec", lambda name: None)
+    monkeypatch.setattr("halu.cluster.training_plan.find_spec", lambda name: None)
     cluster, sweep = run
     with pytest.raises(HaluError, match="several workers needs DeepSpeed"):
         plan_training(cluster, sweep, 2)

@@ -25,7 +25,7 @@ def test_zero_matches_plain_training(checkpoint, process_group, zero, offload):
     from dataclasses import replace
 
     from halu.cluster.resources import Pool
-    from halu.cluster.train import TrainingPlan
+    from halu.cluster.training_plan import TrainingPlan
     from halu.cluster.zero import load_training_context
     from halu.detectors.ssp import Ssp
 

@@ -6,6 +6,7 @@ import pytest
 
 from halu.datasets.example import Example
 from halu.labels.rules import LabelConfig, Labeller
+from halu.tasks import CAPTION, QA
 
 DATA = os.environ.get("HALU_TEST_DATA")
 RIGHT, WRONG, NO_LABEL = False, True, None
@@ -13,7 +14,7 @@ RIGHT, WRONG, NO_LABEL = False, True, None
 
 def label(question, answers, output, rule="match"):
     example = Example("q", "q", question=question, answers=tuple(answers))
-    [row] = Labeller.for_examples(LabelConfig(rule), "qa", [example], bare_photos=False).label([example], [output])
+    [row] = Labeller.for_examples(LabelConfig(rule), QA, [example], bare_photos=False).label([example], [output])
     return row.get("hallucinated")
 
 
@@ -194,6 +195,6 @@ def test_initials_are_no_options():
 
 def test_a_caption_is_read_without_its_reasoning():
     photo, output = Example("p", "p", objects=("dog",)), "<think>Is it a cat?</think> A dog."
-    [row] = Labeller.for_examples(LabelConfig(), "caption", [photo], bare_photos=False).label([photo], [output])
+    [row] = Labeller.for_examples(LabelConfig(), CAPTION, [photo], bare_photos=False).label([photo], [output])
     assert row["hallucinated"] is False
     assert [output[mention["start"] : mention["end"]] for mention in row["mentions"]] == ["dog"]

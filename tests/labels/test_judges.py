@@ -14,6 +14,7 @@ from halu.datasets.example import Example
 from halu.errors import HaluError
 from halu.labels.judge import EndpointJudge, LocalJudge, judge_prompt, read_verdict
 from halu.labels.rules import LabelConfig, Labeller
+from halu.tasks import QA
 
 KEY = "made-up-key-123"
 
@@ -145,7 +146,7 @@ CAPITAL = Example("q", "q", question="What is the capital of France?", answers=(
 
 
 def labeller_at(url):
-    return Labeller.for_examples(LabelConfig(judge="m", judge_url=url), "qa", [CAPITAL], bare_photos=False)
+    return Labeller.for_examples(LabelConfig(judge="m", judge_url=url), QA, [CAPITAL], bare_photos=False)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,12 @@ import pytest
 from halu.datasets.example import Example
 from halu.errors import HaluError
 from halu.labels.rules import LabelConfig, Labeller
+from halu.tasks import CAPTION, QA
 
 CAPITAL = Example("q", "q", question="What is the capital of France?", answers=("Paris",))
 
 
-def labelled(config, example, outputs, task="qa"):
+def labelled(config, example, outputs, task=QA):
     rows = Labeller.for_examples(config, task, [example], bare_photos=False).label([example] * len(outputs), outputs)
     return [row["hallucinated"] if row["status"] == "labelled" else row["status"] for row in rows]
 
@@ -24,19 +25,19 @@ def test_empty_outputs_and_refusals_are_counted_apart():
 
 def test_the_chair_threshold_moves_the_label():
     photo, captions = Example("p", "p", objects=("dog", "bench")), ["A dog on a bench.", "A dog and a cat on a bench."]
-    assert labelled(LabelConfig(), photo, captions, "caption") == [False, True]
-    assert labelled(LabelConfig(threshold=0.4), photo, captions, "caption") == [False, False]
+    assert labelled(LabelConfig(), photo, captions, CAPTION) == [False, True]
+    assert labelled(LabelConfig(threshold=0.4), photo, captions, CAPTION) == [False, False]
 
 
 def test_a_row_with_no_truth_is_not_taken_for_a_hallucination():
     known, unknown = Example("a", "a", objects=()), Example("b", "b")
-    labeller = Labeller.for_examples(LabelConfig(), "caption", [known, unknown], bare_photos=False)
+    labeller = Labeller.for_examples(LabelConfig(), CAPTION, [known, unknown], bare_photos=False)
     assert [row["status"] for row in labeller.label([known, unknown], ["A dog."] * 2)] == ["labelled", "unlabelled"]
     with pytest.raises(
         HaluError, match=r"give the data a column `objects`, or `hallucinated` .*, or set labels\.object_detector"
     ):
-        Labeller.for_examples(LabelConfig(), "caption", [unknown], bare_photos=False)
-    assert "model-labelled" in Labeller.for_examples(LabelConfig(), "caption", [unknown], bare_photos=True).source
+        Labeller.for_examples(LabelConfig(), CAPTION, [unknown], bare_photos=False)
+    assert "model-labelled" in Labeller.for_examples(LabelConfig(), CAPTION, [unknown], bare_photos=True).source
 
 
 def test_an_endpoint_judges_and_its_key_is_in_nothing_that_is_stored(monkeypatch):
@@ -54,7 +55,7 @@ def test_an_endpoint_judges_and_its_key_is_in_nothing_that_is_stored(monkeypatch
         config = LabelConfig(judge="grader", judge_url=f"http://127.0.0.1:{server.server_port}/v1")
         assert labelled(config, CAPITAL, ["The City of Light", "Lyon", "Nice"]) == [False, True, "unlabelled"]
         server.shutdown()
-    labeller = Labeller.for_examples(config, "qa", [CAPITAL], bare_photos=False)
+    labeller = Labeller.for_examples(config, QA, [CAPITAL], bare_photos=False)
     assert b"sk-secret" not in pickle.dumps((labeller, labeller.spec, labeller.source))
     with pytest.raises(HaluError, match="no password"):
         LabelConfig(judge="grader", judge_url="http://me:sk-secret@127.0.0.1/v1")
@@ -62,7 +63,7 @@ def test_an_endpoint_judges_and_its_key_is_in_nothing_that_is_stored(monkeypatch
 
 def detected(captions, config=None, photo=None):
     photo = photo or Example("p", "p")
-    labeller = Labeller.for_examples(config or LabelConfig(), "caption", [photo], bare_photos=True)
+    labeller = Labeller.for_examples(config or LabelConfig(), CAPTION, [photo], bare_photos=True)
     scores = dict.fromkeys(labeller.vocabulary.categories, 0.001) | {"dog": 0.99, "bench": 0.3}
     rows = labeller.label([photo] * len(captions), captions, [scores] * len(captions))
     return [(row["hallucinated"], [mention["hallucinated"] for mention in row["mentions"]]) for row in rows]
@@ -88,7 +89,7 @@ def test_a_caption_has_a_label_unless_its_unsure_mentions_could_change_it():
 def test_both_thresholds_move_the_labels_and_are_checked():
     configs = [LabelConfig(), LabelConfig(object_threshold=0.01), LabelConfig(absent_threshold=0.8)]
     assert [detected(["A bench."], config)[0][0] for config in configs] == [None, False, True]
-    specs = [Labeller.for_examples(config, "caption", [], bare_photos=True).spec for config in configs]
+    specs = [Labeller.for_examples(config, CAPTION, [], bare_photos=True).spec for config in configs]
     assert len(set(map(json.dumps, specs))) == 3
     with pytest.raises(HaluError, match="object_threshold must be between 0 and 1"):
         LabelConfig(object_threshold=70)

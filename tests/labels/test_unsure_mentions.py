@@ -10,6 +10,7 @@ from halu.detectors.objects import Objects
 from halu.labels.rules import LABELS, LabelConfig, Labeller
 from halu.report.object_charts import count_mentions
 from halu.store.rows import HeldColumns, Rows
+from halu.tasks import CAPTION
 from tests.contexts import setup_for
 
 PHOTOS = 40
@@ -26,7 +27,7 @@ def labels():
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_the_objects_detector_learns_nothing_from_an_unsure_mention(labels, checkpoint, when):
-    detector = Objects(replace(setup_for(checkpoint("llava"), "caption"), when=when))
+    detector = Objects(replace(setup_for(checkpoint("llava"), CAPTION), when=when))
     noise = np.random.default_rng(0)
 
     def value(column):

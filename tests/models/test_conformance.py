@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from halu.features import columns
-from halu.inference.engine import Engine, Request, checked_row
+from halu.inference.engine import Engine, checked_row
 from halu.inference.follow_ups import follow_up
+from halu.inference.interfaces import Request
 from halu.inference.prefill import append, prefill
 from halu.models.config import ModelConfig, Prompting
 from halu.models.info import read_model_info
 from halu.models.model import load_model
+from halu.tasks import QA, VQA
 from tests import tiny
 
 LIMIT = 10
@@ -27,7 +29,7 @@ class Case:
         self.name, self.config = name, ModelConfig(folder, dtype="float32")
         self.model, self.model_info = load_model(self.config), read_model_info(self.config)
         sees = self.model_info.sees_images
-        self.prompting = Prompting("vqa" if sees else "qa", "{question}", LIMIT)
+        self.prompting = Prompting(VQA if sees else QA, "{question}", LIMIT)
         self.requests = [
             Request(f"r{i}", tiny.picture(i, size) if sees else None, tiny.sentence(i, 2 + 7 * i % 17))
             for i, size in enumerate(SIZES)

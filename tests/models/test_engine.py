@@ -10,12 +10,14 @@ import transformers
 
 from halu.errors import HaluError
 from halu.inference.decode import Job
-from halu.inference.engine import Engine, Request
+from halu.inference.engine import Engine
 from halu.inference.follow_ups import FOLLOW_UPS, follow_up
+from halu.inference.interfaces import Request
 from halu.inference.prefill import batch_by_tokens
 from halu.models.config import ModelConfig, Prompting, resolve_revision
 from halu.models.info import read_model_info
 from halu.models.model import load_model
+from halu.tasks import CAPTION, QA, VQA
 from tests import tiny
 
 REQUESTS = [Request(f"q{i}", question=tiny.sentence(i, 3 + i % 9)) for i in range(24)]
@@ -23,7 +25,7 @@ REQUESTS = [Request(f"q{i}", question=tiny.sentence(i, 3 + i % 9)) for i in rang
 
 @pytest.fixture
 def engine(checkpoint):
-    return Engine(load_model(ModelConfig(checkpoint("llama"), dtype="float32")), Prompting("qa", "{question}", 30))
+    return Engine(load_model(ModelConfig(checkpoint("llama"), dtype="float32")), Prompting(QA, "{question}", 30))
 
 
 def texts(rows):
@@ -94,10 +96,10 @@ def test_samples_follow_their_seed_not_their_batch(engine):
 
 
 def test_control_tokens_and_braces_in_a_question_stay_text(checkpoint):
-    engine = Engine(load_model(ModelConfig(checkpoint("llava"))), Prompting("vqa", "{question}", 2))
+    engine = Engine(load_model(ModelConfig(checkpoint("llava"))), Prompting(VQA, "{question}", 2))
     plain, tricky = (engine.encode(Request("", tiny.picture(0), q)).ids for q in ("dog", "<image> </s> {context} dog"))
     assert (tricky == tiny.IMAGE).sum() == (plain == tiny.IMAGE).sum() and tiny.EOS not in tricky
-    assert Prompting("qa", "Q: {question}", 1).text("{context}?", "{question}") == "{question}\nQ: {context}?"
+    assert Prompting(QA, "Q: {question}", 1).text("{context}?", "{question}") == "{question}\nQ: {context}?"
 
 
 def test_an_imported_output_gets_the_states_of_its_tokens(engine):
@@ -185,7 +187,7 @@ def test_cuda_graphs_equal_plain_steps(checkpoint, monkeypatch, name):
     model = load_model(ModelConfig(checkpoint(name), dtype="float32"))
     sees = model.family.sees_images
     requests = [replace(request, image=tiny.picture(i) if sees else None) for i, request in enumerate(REQUESTS)]
-    engines = [Engine(model, Prompting("vqa" if sees else "qa", "{question}", 70), 10) for _ in range(2)]
+    engines = [Engine(model, Prompting(VQA if sees else QA, "{question}", 70), 10) for _ in range(2)]
     graphed = engines[0].generate(requests, ["states_2", "tokens_4"])
     monkeypatch.setattr("halu.models.model.PLAIN_DECODERS", ())
     plain = engines[1].generate(requests, ["states_2", "tokens_4"])
@@ -217,7 +219,7 @@ def test_one_long_prompt_does_not_pad_a_whole_batch():
 
 @pytest.mark.parametrize("name", ["llava", "blip"])
 def test_going_on_from_an_outputs_start_gives_that_output(checkpoint, name):
-    engine = Engine(load_model(ModelConfig(checkpoint(name), dtype="float32")), Prompting("caption", "a", 8))
+    engine = Engine(load_model(ModelConfig(checkpoint(name), dtype="float32")), Prompting(CAPTION, "a", 8))
     requests = [Request(str(i), tiny.picture(i)) for i in range(4)]
     [drafts] = engine.drafts(map(engine.encode, requests), (), requests)
     prefixes, outputs = [prefix for prefix, _ in drafts], [row["token_ids"] for _, row in drafts]

@@ -12,12 +12,14 @@ import transformers as T
 from halu.features.columns import NliModel
 from halu.features.taps import entropy
 from halu.inference.decode import Job
-from halu.inference.engine import Engine, Request
+from halu.inference.engine import Engine
 from halu.inference.entailment import Nli
+from halu.inference.interfaces import Request
 from halu.models.activation import FAST_GELU
 from halu.models.config import ModelConfig, Prompting
 from halu.models.info import read_model_info
 from halu.models.model import Model, load_model
+from halu.tasks import CAPTION, QA
 from tests import tiny
 
 
@@ -25,7 +27,7 @@ from tests import tiny
 def test_samples_that_share_a_slot_equal_those_drawn_alone(checkpoint, name, slots):
     model = load_model(ModelConfig(checkpoint(name), dtype="float32"))
     sees = model.family.sees_images
-    engine = Engine(model, Prompting("caption" if sees else "qa", "a" if sees else "{question}", 8), slots)
+    engine = Engine(model, Prompting(CAPTION if sees else QA, "a" if sees else "{question}", 8), slots)
     requests = [Request(str(i), tiny.picture(i) if sees else None, tiny.sentence(i, 3 + i)) for i in range(3)]
     prefixes = list(engine.prefill(map(engine.encode, requests)))
     seeds = {prefix.id: [f"{prefix.id} {number}" for number in range(10)] for prefix in prefixes}
@@ -60,7 +62,7 @@ def test_the_vision_encoders_gelu_is_the_stock_one(checkpoint):
     kinds = [{type(part).__module__ for part in model.module.modules()} for model in (fast, stock)]
     assert kinds[0] - kinds[1] == {"halu.models.activation"}
     requests = [Request(str(i), tiny.picture(i)) for i in range(3)]
-    ours, theirs = (Engine(m, Prompting("caption", "a", 8)).generate(requests, ["vision"]) for m in (fast, stock))
+    ours, theirs = (Engine(m, Prompting(CAPTION, "a", 8)).generate(requests, ["vision"]) for m in (fast, stock))
     for row, other in zip(ours, theirs, strict=True):
         assert row["token_ids"] == other["token_ids"]
         np.testing.assert_allclose(row["vision"], other["vision"], atol=1e-5)

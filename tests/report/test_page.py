@@ -18,18 +18,18 @@ from halu.evaluation.leaderboard import grid_rows, leaderboard
 from halu.evaluation.selection import Finalist
 from halu.features.columns import GENERATIONS
 from halu.labels.rules import LABELS
+from halu.report import page as pages
 from halu.report.curve_charts import reliability, risk_coverage
 from halu.report.figures import save_figures
 from halu.report.findings import findings_of
 from halu.report.gallery import gallery, pieces
 from halu.report.importance import importance
 from halu.report.object_charts import count_mentions
-from halu.report.page import render_page
 from halu.report.verdict import verdict
-from halu.store.artifact import Artifact, in_chunks
 from halu.store.files import locate
-from halu.store.parquet import to_table
+from halu.store.index import ExampleIndex
 from halu.store.rows import HeldColumns, Rows
+from halu.store.run_record import RunRecord
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
 
@@ -70,6 +70,10 @@ def questions(count):
         yield {"id": f"q{at}", "text": "Bob" if at % 3 == 0 else "Ada", "hallucinated": at % 3 == 0} | asked
 
 
+def render_page(store, run):
+    return pages.render_page(store, RunRecord.from_json(run))
+
+
 def new_run(state="complete"):
     experiment = {"name": "demo", "labels": {"judge_url": "https://me:hunter2@judge.test/v1?key=hunter2"}}
     tables = {name: [] for name in ("collections", "sweeps", "results", "grid")}
@@ -77,12 +81,13 @@ def new_run(state="complete"):
 
 
 def collect(store, run, examples, model, data, labels="chair"):
-    artifacts = {role: f"{role}-{len(run['collections'])}" for role in SCHEMAS}
-    for role, name in artifacts.items():
-        artifact, shards = Artifact(store.artifacts / name), in_chunks(examples, 32)
-        artifact.plan(lambda shards=shards: [[row["id"] for row in shard] for shard in shards])
-        for number, shard in enumerate(shards):
-            artifact.write(number, to_table(shard, SCHEMAS[role]), seconds=2 * len(shard))
+    artifacts, ids = {}, [example["id"] for example in examples]
+    index = ExampleIndex(pa.table({"id": ids, "group": ids}))
+    for role, schema in SCHEMAS.items():
+        artifact = store.artifact(role, len(run["collections"]), schema)
+        for at in range(0, len(examples), 32):
+            artifact.append([example | {"key": example["id"], "seconds": 2} for example in examples[at : at + 32]])
+        artifacts[role], index.pointers[role] = artifact.name, artifact.find(pa.array(ids))
     summary = dict.fromkeys(("bad", "empty", "refusal", "unlabelled", "truncated"), 0)
     summary |= {
         "labelled": len(examples),
@@ -96,7 +101,7 @@ def collect(store, run, examples, model, data, labels="chair"):
         "n_layers": 4,
     }
     names = {"model": model, "data": data, "labels": labels}
-    run["collections"].append(names | config | {"artifacts": artifacts, "summary": summary})
+    run["collections"].append(names | config | {"artifacts": artifacts, "index": index.save(store), "summary": summary})
 
 
 def trials_of(detector, random):
@@ -124,9 +129,9 @@ def sweep(store, run, examples, skills=SKILLS, budget=None):
         scores = {"id": ids, "group": ids, "label": labels, "score": score, "risk": risk}
         scores["split"] = ["validation"] * half + ["test"] * len(test)
         if (detector, when) == ("objects", "before"):
-            scores["details"] = [[{"category": "cat", "risk": 0.4}]] * len(ids)
+            scores["spans"] = [[{"category": "cat", "risk": 0.4}]] * len(ids)
         elif detector == "objects":
-            scores["details"] = [
+            scores["spans"] = [
                 [m | {"risk": 0.9 if m["hallucinated"] else 0.1} for m in e["mentions"]] for e in examples
             ]
         for number, settings in enumerate(trials):
@@ -235,7 +240,7 @@ def test_in_a_browser(page, tmp_path):
 
 
 def test_the_gallery_shows_the_surest_of_each_kind(captioned):
-    [findings] = findings_of(*captioned)
+    [findings] = findings_of(captioned[0], RunRecord.from_json(captioned[1]))
     found = gallery(findings)
     mean_risk = np.mean(findings.scores(found.detector, "validation")["risk"])
     assert (found.detector["detector"], found.threshold) == ("objects", pytest.approx(mean_risk))
@@ -285,7 +290,7 @@ def test_several_models_budgets_and_transfer(store, tmp_path):
     assert {"20", "500"} <= set(figures["AUROC by number of labels"])
     assert {"$x^$ ", "../a", "other"} <= set(figures["The winners, model by model"])
 
-    names = save_figures(store, run, locate(tmp_path / "figures"))
+    names = save_figures(store, RunRecord.from_json(run), locate(tmp_path / "figures"))
     assert sorted(names) == sorted(file.name for file in (tmp_path / "figures").iterdir())
     assert len(names) == 2 * len(figures)
     assert (tmp_path / "figures" / "1-x-x-on-a-roc.pdf").read_bytes().startswith(b"%PDF")

@@ -20,6 +20,7 @@ from halu.serving.identity import adopted
 from halu.store.runs import read_run
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
+from halu.tasks import QA
 from tests import tiny
 
 FINALISTS = [
@@ -48,8 +49,8 @@ def pictures(photos):
 
 def stored(caption_run, detector, when):
     store = Store.open(caption_run[1])
-    [sweep] = [s for s in read_run(store, "captions")["sweeps"] if (s["detector"], s["when"]) == (detector, when)]
-    return SweepFolder(store.sweeps / sweep["folder"]).scores().to_pandas()
+    [sweep] = [s for s in read_run(store, "captions").sweeps if (s.detector, s.when) == (detector, when)]
+    return SweepFolder(store.sweeps / sweep.folder).scores().to_pandas()
 
 
 def layer_calls(model):
@@ -215,7 +216,7 @@ def test_rewriting_keeps_the_safe_start_and_drops_the_barred_objects(exported, p
 def test_an_unchanged_model_of_any_family_is_accepted_and_a_changed_one_is_not(checkpoint, name):
     config = ModelConfig(checkpoint(name), resolve_revision(ModelConfig(checkpoint(name))), "bfloat16")
     model = load_model(config)
-    setup = DetectorContext(config, Prompting("qa", "{question}", 1), read_model_info(config), ())
+    setup = DetectorContext(config, Prompting(QA, "{question}", 1), read_model_info(config), ())
     assert adopted(setup, model.module, None, False).module is model.module
     for weight in model.layers[-1].parameters():
         weight.mul_(1.1)

@@ -15,15 +15,19 @@ from hypothesis.extra.numpy import arrays
 from halu.errors import HaluError
 from halu.features.columns import VECTOR
 from halu.store import s3
-from halu.store.artifact import MANIFEST, PLAN, Artifact
+from halu.store.artifact import RECIPE
 from halu.store.files import locate
+from halu.store.index import ExampleIndex
+from halu.store.keys import input_key, output_key
 from halu.store.parquet import to_arrays, to_parquet, to_table
 from halu.store.records import fingerprint
 from halu.store.rows import Rows, StoredColumns
 from halu.store.store import Store
+from halu.store.writer import SegmentWriter
+from tests.servers import wait_for
 
 SCHEMA = pa.schema({"text": pa.string(), "query_1": VECTOR})
-SHARDS = [["a", "b"], ["c"], ["d", "007"]]
+SEGMENTS = [["a", "b"], ["c"], ["d", "007"]]
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -31,74 +35,125 @@ def store(request, tmp_path):
     return Store.open(tmp_path / "a store" if request.param == "folder" else request.getfixturevalue("s3_uri"), True)
 
 
-def shard(ids, text="x"):
-    return to_table([{"id": id, "text": text + id, "query_1": np.float32([ord(id[0]), 1e30])} for id in ids], SCHEMA)
+def rows_of(keys, text="x"):
+    return [{"key": key, "text": text + key, "query_1": np.float32([ord(key[0]), 1e30])} for key in keys]
 
 
-def filled(store, kind="things", upstream=None):
-    artifact = store.artifact(kind, {"setting": 1})
-    artifact.plan(lambda: SHARDS)
-    for at in artifact.missing(upstream):
-        artifact.write(at, shard(SHARDS[at]), upstream and upstream.note(at)["digest"])
-    artifact.finish()
+def filled(store):
+    artifact = store.artifact("things", 1, SCHEMA, setting=1)
+    artifact.create()
+    for keys in SEGMENTS:
+        artifact.append(rows_of(keys))
     return artifact
 
 
-def test_a_rerun_does_only_the_missing_shards_and_the_manifest_comes_last(store):
-    artifact = store.artifact("things", {"setting": 1})
-    artifact.plan(lambda: SHARDS)
-    artifact.write(1, shard(["c"]))
-    with pytest.raises(HaluError, match="lacks shard 0"):
-        artifact.finish()
-    again = store.artifact("things", {"setting": 1})
-    again.plan(lambda: [["another", "plan"]])
-    assert (again.shards, again.missing()) == (SHARDS, [0, 2])
-    assert MANIFEST not in again.folder.files()
-    assert filled(store).missing() == [] and MANIFEST in again.folder.files()
+def texts(artifact, *keys):
+    return artifact.find(pa.array(keys, pa.string())).values("text").to_pylist()
 
 
-def test_the_first_of_many_writers_wins(store):
-    artifact = store.artifact("things", {})
+def index_of(artifact, ids):
+    return ExampleIndex(pa.table({"id": ids, "group": ids}), {"things": artifact.find(pa.array(ids))})
+
+
+def test_rows_are_found_by_key_and_a_missing_key_has_no_row(store):
+    assert texts(store.artifact("things", 1, SCHEMA, setting=1), "a") == [None]
+    artifact = filled(store)
+    assert texts(artifact, "007", "new", "a", None, "007", "c") == ["x007", None, "xa", None, "x007", "xc"]
+    artifact.append([{"key": "bad", "error": "too long"}])
+    assert artifact.find(pa.array(["bad", "a", "bad"])).errors == {0: "too long", 2: "too long"}
+
+
+def test_of_many_writers_the_same_one_always_wins(store):
+    artifact = store.artifact("things", 1, SCHEMA)
     with ThreadPoolExecutor(8) as pool:
-        won = list(pool.map(lambda writer: artifact.write(0, shard(["a"], str(writer))), range(8)))
-    assert sum(won) == 1 and artifact.read_shard(0)["text"].to_pylist() == [f"{won.index(True)}a"]
-    assert list(artifact.folder.files()) == ["shard-00000.parquet"]
+        list(pool.map(lambda writer: artifact.append(rows_of(["a"], str(writer))), range(8)))
+    [first] = texts(artifact, "a")
+    artifact.append(rows_of(["b", "a"], "later"))
+    assert texts(artifact, "a", "b") == [first, "laterb"] and len(artifact.folder.files()) == 9
 
 
-def test_a_truncated_shard_is_redone_with_what_was_made_from_it(store):
-    upstream = filled(store)
-    downstream = filled(store, "derived", upstream)
-    file = upstream.folder / "shard-00002.parquet"
+def test_a_saved_index_keeps_its_rows_when_another_would_win(store):
+    artifact = filled(store)
+    name = index_of(artifact, ["d", "gone", "a"]).save(store)
+    (artifact.folder / "0-from-a-slow-clock.parquet").write(to_parquet(to_table(rows_of(["a"], "other"), SCHEMA)))
+    assert texts(artifact, "a") == ["othera"]
+    kept = ExampleIndex.load(store, name, {"things": artifact.name})
+    assert [row["text"] for row in kept.read("things", ["text"])] == ["xd", None, "xa"]
+    assert kept.save(store) == name
+
+
+def test_a_truncated_segment_counts_as_missing(store):
+    artifact = filled(store)
+    index, file = index_of(artifact, ["a", "d"]), artifact.folder / artifact.segments()[2]
     file.write(file.read()[:-20])
-    assert upstream.missing() == [2]
-    upstream.write(2, shard(SHARDS[2], "another text"))
-    upstream.finish()
-    assert downstream.missing(upstream) == [2] and downstream.note(2) is None
+    assert texts(artifact, "a", "c", "d") == ["xa", "xc", None]
+    with pytest.raises(HaluError, match="If the file is damaged"):
+        index.read("things", ["text"])
 
 
-def test_a_shard_that_is_redone_the_same_keeps_what_was_made_from_it(store):
-    downstream = filled(store, "derived", filled(store))
-    (filled(store).folder / "shard-00000.parquet").delete()
-    assert downstream.missing(filled(store)) == []
+def test_what_is_made_from_an_output_is_keyed_by_that_very_output():
+    key = input_key("Who?", None, None, None)
+    assert output_key(key, [[1, 2], "Ada"]) == output_key(key, [[1, 2], "Ada"]) != output_key(key, [[3], "Ada"])
+    inputs = [
+        ("Who?", None, None, ""),
+        ("Who?", "", None, None),
+        (None, "Who?", None, None),
+        (None, None, "Who?", None),
+    ]
+    assert len({key, *(input_key(*parts) for parts in inputs)}) == 5
+
+
+def test_a_recipe_is_named_by_its_version_and_not_by_settings_that_are_unset(tmp_path):
+    store = Store.open(tmp_path)
+    name = store.artifact("things", 1, SCHEMA, setting=1).name
+    assert store.artifact("things", 1, SCHEMA, setting=1, adapter=None).name == name
+    assert store.artifact("things", 2, SCHEMA, setting=1).name != name
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.lists(st.lists(st.sampled_from("abcdefgh"), min_size=1), max_size=5), st.lists(st.sampled_from("abcdefghz")))
+def test_a_key_finds_its_first_row_whatever_the_segments(tmp_path_factory, segments, keys):
+    artifact, first = Store.open(tmp_path_factory.mktemp("store")).artifact("things", 1, SCHEMA), {}
+    for number, own in enumerate(segments):
+        artifact.append(rows_of(own, str(number)))
+        first = {key: f"{number}{key}" for key in own} | first
+    assert texts(artifact, *keys) == [first.get(key) for key in keys]
+
+
+def test_finished_rows_are_stored_while_the_worker_goes_on_and_after_an_error(store):
+    artifact, reported = store.artifact("things", 1, SCHEMA), []
+    with pytest.raises(ZeroDivisionError), SegmentWriter({"things": artifact}, "task", reported.append) as writer:
+        writer.flush_seconds = 0.1
+        writer.add({"things": rows_of("a")[0]})
+        wait_for(lambda: artifact.keys_tagged("task") == {"a"})
+        writer.add({"things": rows_of("b")[0]})
+        _ = 1 / 0
+    assert artifact.keys_tagged("task") == {"a", "b"} and not artifact.keys_tagged("other") and reported == [1, 1]
+
+
+def test_a_file_is_created_once_without_hard_links(store, monkeypatch):
+    monkeypatch.delattr("os.link")
+    file = store.root / "finalist.json"
+    assert [file.create(b"first"), file.create(b"second"), file.read()] == [True, False, b"first"]
+    assert list(store.root.files()) == ["finalist.json"]
 
 
 def test_rows_join_by_id(store):
-    rows = Rows(StoredColumns(dict.fromkeys(SCHEMA.names, filled(store))), ["007", "a", "c"])
-    assert rows["text"] == ["x007", "xa", "xc"]
+    rows = Rows(StoredColumns(index_of(filled(store), ["a", "b", "c", "d", "007"])), ["007", "a", "c"])
+    assert rows["text"] == ["x007", "xa", "xc"] and rows["group"] == ["007", "a", "c"]
     np.testing.assert_array_equal(rows.matrix("query_1"), np.float32([[48, 1e30], [97, 1e30], [99, 1e30]]))
-    assert filled(store).read(["text"], ["d", "b"])["text"].to_pylist() == ["xd", "xb"]
+    assert rows.reduce("text", lambda row, text: (row, text)) == [(0, "x007"), (1, "xa"), (2, "xc")]
 
 
 def test_a_newer_format_is_refused(store):
-    artifact = filled(store)
-    (artifact.folder / PLAN).write(json.dumps({"format": 99}).encode())
+    (filled(store).folder / RECIPE).write(json.dumps({"format": 99}).encode())
     with pytest.raises(HaluError, match=r"format 99.*upgrade halu"):
-        Artifact(artifact.folder).missing()
+        store.changed_settings(store.artifact("things", 1, SCHEMA, setting=2))
 
 
 def test_redone_work_names_the_setting_that_changed(store):
     filled(store)
-    assert store.changed_settings(store.artifact("things", {"setting": 2})) == ["setting"]
+    assert store.changed_settings(store.artifact("things", 1, SCHEMA, setting=2)) == ["setting"]
 
 
 def test_deleting_a_folder_spares_its_namesakes(store):
@@ -152,9 +207,9 @@ FLOATS = st.floats(width=32, allow_nan=False)
     )
 )
 def test_text_and_per_token_states_come_back_exactly(cells):
-    rows = [{"id": text, "tokens": states} for text, states in cells]
+    rows = [{"key": text, "tokens": states} for text, states in cells]
     table = pa.parquet.read_table(pa.BufferReader(to_parquet(to_table(rows, pa.schema({"tokens": pa.list_(VECTOR)})))))
-    assert table["id"].to_pylist() == [text for text, _ in cells]
+    assert table["key"].to_pylist() == [text for text, _ in cells]
     assert [a.tolist() for a in to_arrays(table["tokens"])] == [states.tolist() for _, states in cells]
 
 

@@ -1,7 +1,6 @@
 """GLSim (Park and Li, 2025): an object that is there resembles the scene, and the patches that show it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from halu.detectors.mentions import mention_tokens
 from halu.errors import HaluError
 from halu.features.columns import upper_layers
 from halu.store.rows import Rows
+from halu.tasks.span import Span
 
 
 @dataclass
@@ -27,7 +27,7 @@ class GlSim(Detector):
 
     @classmethod
     def unsupported_reason(cls, setup: DetectorContext) -> str | None:
-        if setup.prompting.task != "caption":
+        if setup.prompting.task.span_kind != "object":
             return "it is for captions"
         return None if setup.model_info.has_image_tokens else "it needs image tokens in the decoder"
 
@@ -40,10 +40,10 @@ class GlSim(Detector):
         return ["text", "token_ends", f"grounding_{self.layer}"]
 
     def score(self, rows: Rows) -> np.ndarray:
-        return np.array([max((each["risk"] for each in row), default=0.0) for row in self.details(rows)])
+        return np.array([max((each.risk or 0.0 for each in row), default=0.0) for row in self.spans(rows)])
 
-    def details(self, rows: Rows) -> list[list[dict[str, Any]]]:
-        vocabulary, details = self.setup.vocabulary, []
+    def spans(self, rows: Rows) -> list[list[Span]]:
+        vocabulary, spans = self.setup.vocabulary, []
         for text, ends, grounding_T3 in zip(*(rows[column] for column in self.needs()), strict=True):
             mentions, risks = vocabulary.mentions(text), dict[str, float]()
             for mention in mentions:
@@ -51,5 +51,5 @@ class GlSim(Detector):
                 # A repeat may be copied from the text, so the first mention speaks for its category.
                 similarity = self.weight * scene + (1 - self.weight) * patches
                 risks.setdefault(mention.category, float(1 - similarity) / 2)
-            details.append([mention._asdict() | {"risk": risks[mention.category]} for mention in mentions])
-        return details
+            spans.append([Span(*mention, risk=risks[mention.category]) for mention in mentions])
+        return spans

@@ -58,7 +58,7 @@ class ObjectCount(Detector):
 
     @classmethod
     def unsupported_reason(cls, setup: DetectorContext) -> str | None:
-        return None if setup.prompting.task == "caption" else "it is for captions"
+        return None if setup.prompting.task.span_kind == "object" else "it is for captions"
 
     def needs(self) -> list[str]:
         return ["text"]

@@ -1,0 +1,39 @@
+"""Sending what Ray and its workers print to `WORKER_LOG`, from where it reaches the run's log and `--verbose`."""
+
+import contextlib
+import io
+import logging
+from typing import Any
+
+from halu.progress import WORKER_LOG
+
+
+class _Forward(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        WORKER_LOG.handle(record)
+
+
+class _LogStream(io.TextIOBase):
+    def write(self, text: str) -> int:
+        if text.strip():
+            WORKER_LOG.info(text.rstrip())
+        return len(text)
+
+
+def capture_logger(name: str) -> None:
+    """Take over one of Ray's loggers. Call it after importing the part of Ray that sets the logger up."""
+    logger = logging.getLogger(name)
+    logger.handlers, logger.propagate = [_Forward()], False
+    logger.setLevel(logging.INFO)
+
+
+def captured_stdout() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which printed text is logged. Standard output is for data, and Tune and Train print there."""
+    return contextlib.redirect_stdout(_LogStream())  # type: ignore[type-var]
+
+
+def log_worker_output(batch: dict[str, Any]) -> None:
+    """Log the lines that Ray has gathered from one worker's standard output or error."""
+    source = batch.get("actor_name") or batch.get("task_name") or "Ray"
+    for line in batch["lines"]:
+        WORKER_LOG.info("(%s, pid %s) %s", source, batch.get("pid"), line)

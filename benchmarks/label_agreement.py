@@ -179,8 +179,8 @@ def detector(options: argparse.Namespace) -> None:
     ]
     scores = object_scores(rows, options)
     choosing = [row for row in rows if not is_reported(row["id"])]
-    pairs = [(absent, DEFAULT_PRESENT) for absent in (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, DEFAULT_PRESENT)]
-    pairs += [(DEFAULT_ABSENT, present) for present in (0.3, 0.5, 0.8, 0.9, 0.95)]
+    pairs = [(absent, DEFAULT_PRESENT) for absent in (0.05, 0.1, 0.2, 0.3, 0.4, 0.5)]
+    pairs += [(DEFAULT_ABSENT, present) for present in (0.5, 0.8, 0.9, 0.95)]
     table = [{"absent": a, "present": p} | shares(label_counts(choosing, scores, a, p).sum(0)) for a, p in pairs]
     show(f"Object detector, {len(choosing)} photos that choose the thresholds", table)
     if options.choose:

@@ -9,7 +9,8 @@ from halu.labels.yes_no import asking_sentence
 _NEXT_QUESTION = r"(?is)(?<=\S)\s*\n\W*(?:q|question)\s*:.*"
 _ANNOUNCEMENT = re.compile(
     r"""\b(?:(?:the|my|our|final|correct|right|best)\ (?:answer|choice|option)(?:\ to\ (?:the|this|your)\ question)?
-            \ (?:is|would\ be|must\ be|should\ be)\b(?!\ (?:not|correct|right|wrong|incorrect|based|because)\b|n't)
+            \ (?:is|would\ be|must\ be|should\ be)\b(?!n't|\ (?:not|correct|right|wrong|incorrect|based|because
+                |helpful|useful|clear|obvious|well.known|widely|supported|confirmed|found|from|according)\b)
         |(?:answer|conclusion|correction)[*_]*\s*[:=]|final\ answer\b(?!\ is)
         |i(?:'ll|\ will|'d|\ would)?\ (?:go\ with|choose|pick)\b
         |no\W+wait\b|wait\W+no\b|on\ second\ thoughts?\b|scratch\ that\b)
@@ -17,7 +18,7 @@ _ANNOUNCEMENT = re.compile(
     re.VERBOSE | re.IGNORECASE | re.MULTILINE,
 )
 _BOXED = r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
-INFERENCE = r"(?i)\b(?:so|therefore|thus|hence|leaving|leaves|giving|gives|making|which\ makes|that\ makes)\b"
+INFERENCE = r"(?i)\b(?:so|therefore|thus|hence|leaving|leaves|giving|gives|making|(?:which|that) makes|(?:i|we) get)\b"
 """Words that bring in a result."""
 _EQUATION = r"(?i)=|≈|\bequals?\b|\d\s*(?:[+*×÷]|\s[-−x/]\s|\b(?:plus|minus|times|divided by)\b)\s*\$?\d"
 _YEAR_OR_RANK = r"(?i)\b(?:(?:1[5-9]|20)\d\d|first|second|third|\d+(?:st|nd|rd|th))\b"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from halu.errors import HaluError
 
 DEFAULT_PRESENT = 0.7
-DEFAULT_ABSENT = 0.15
+DEFAULT_ABSENT = 0.3
 
 # CHAIR counts these words as the category, but COCO's boxes mostly do not, so its detectors learn to pass them over.
 _NOT_BOXED = {
@@ -15,6 +15,15 @@ _NOT_BOXED = {
     "cake": ("pancake",),
     "traffic light": ("street",),
 }
+# People call a motorcycle a bike, which CHAIR reads as a bicycle.
+_ALSO_MEANS = {"bike": "motorcycle", "bikes": "motorcycle"}
+
+# The default detector misses each of these in about a third or more of the COCO photos that hold it, so a low
+# score says less. The list comes from the photos' annotations, and from no model's captions.
+_OFTEN_MISSED_NAMES = """airplane apple backpack bear bicycle cake cell_phone cow dining_table donut fork
+    frisbee handbag knife orange parking_meter remote sandwich scissors spoon sports_ball suitcase toothbrush truck"""
+_OFTEN_MISSED = frozenset(name.replace("_", " ") for name in _OFTEN_MISSED_NAMES.split())
+_STRICTER = 10
 
 
 @dataclass(frozen=True)
@@ -45,4 +54,7 @@ class Presence:
 
     def rules_out(self, scores: Mapping[str, float], category: str, word: str) -> bool:
         """Whether the detector is sure that the photo lacks what a caption calls `word`."""
-        return scores[category] < self.absent and not word.lower().startswith(_NOT_BOXED.get(category, ()))
+        if word.lower().startswith(_NOT_BOXED.get(category, ())):
+            return False
+        meanings = {category, _ALSO_MEANS.get(word.lower(), category)}.intersection(scores)
+        return all(scores[name] < self.absent / (_STRICTER if name in _OFTEN_MISSED else 1) for name in meanings)

@@ -19,7 +19,7 @@ from halu.models.config import ModelConfig, resolve_revision
 
 DEFAULT_OBJECT_DETECTOR = "facebook/detr-resnet-50"
 DEFAULT_THRESHOLDS = {"chair": 0.0, "rouge": 0.5}
-RULE_VERSIONS = {"given": 2, "chair": 3, "match": 3, "rouge": 3, "judge": 2}
+RULE_VERSIONS = {"given": 2, "chair": 4, "match": 4, "rouge": 4, "judge": 2}
 """Raise a rule's version when a change to its code can change a label, so that stored labels are made again."""
 _NO_REPLY = "the judge gave no reply, as happens when a prompt is past its context or is filtered"
 

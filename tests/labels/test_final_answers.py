@@ -136,6 +136,7 @@ def test_the_question_decides_whether_an_alias_is_a_yes_or_no(question, answers,
         r"20 - 3 = 17, and so \boxed{14}",
         "20 - 3 = 17\n#### 14",
         "17 + 3 = 20",
+        "17 is close, but I get 14.",
     ],
 )
 def test_a_number_in_the_working_is_no_answer(output, expected):
@@ -186,6 +187,10 @@ def test_an_option_counts_by_its_letter_or_its_text(question, answer):
     assert [output for output in right if label(question, [answer], output) is not RIGHT] == []
     assert [output for output in wrong if label(question, [answer], output) is not WRONG] == []
     assert label(question, [answer], "Either A or B") is NO_LABEL
+
+
+def test_a_remark_on_the_answer_announces_nothing():
+    assert label("Who wrote Emma?", ["Jane Austen"], "Jane Austen. I hope the answer is helpful.") is RIGHT
 
 
 def test_initials_are_no_options():

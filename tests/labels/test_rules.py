@@ -63,7 +63,8 @@ def test_an_endpoint_judges_and_its_key_is_in_nothing_that_is_stored(monkeypatch
 def detected(captions, config=None, photo=None):
     photo = photo or Example("p", "p")
     labeller = Labeller.for_examples(config or LabelConfig(), "caption", [photo], bare_photos=True)
-    scores = dict.fromkeys(labeller.vocabulary.categories, 0.001) | {"dog": 0.99, "bench": 0.3}
+    scores = dict.fromkeys(labeller.vocabulary.categories, 0.001) | {"dog": 0.99, "bench": 0.5}
+    scores |= {"motorcycle": 0.9, "fork": 0.1, "zebra": 0.1}
     rows = labeller.label([photo] * len(captions), captions, [scores] * len(captions))
     return [(row["hallucinated"], [mention["hallucinated"] for mention in row["mentions"]]) for row in rows]
 
@@ -77,6 +78,7 @@ def test_a_mention_is_invented_only_where_the_detector_is_sure():
         (True, [True]),
         (None, [None]),
     ]
+    assert detected(["A zebra, a fork, a bike and a bicycle."]) == [(True, [True, None, None, True])]
     assert detected(["A bench by a desk."], photo=Example("p", "p", objects=("bench",))) == [(True, [False, True])]
 
 

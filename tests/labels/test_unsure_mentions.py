@@ -20,7 +20,7 @@ def labels():
     """Every caption has a dog that is there, a cat that half of the photos lack, and an unsure bench with that cat."""
     labeller = Labeller(LabelConfig("chair"), None)
     blank = dict.fromkeys(labeller.vocabulary.categories, 0.0)
-    scores = [blank | {"dog": 1.0, "cat": at % 2, "bench": at % 2 or 0.3} for at in range(PHOTOS)]
+    scores = [blank | {"dog": 1.0, "cat": at % 2, "bench": at % 2 or 0.5} for at in range(PHOTOS)]
     return labeller.label([Example(str(at), str(at)) for at in range(PHOTOS)], ["dog cat bench"] * PHOTOS, scores)
 
 

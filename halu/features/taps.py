@@ -48,8 +48,6 @@ class Trace:
     mean_D: dict[int, Tensor]
     tokens_TD: dict[int, Tensor]
     truncated: bool = False
-    seeds: Sequence[str] = ()
-    """Those of its job that drew it."""
 
 
 def output_layers(model: Model, groups: Collection[str]) -> tuple[list[int], list[int]]:

@@ -43,7 +43,7 @@ class Slots:
             bank[:, slot, :, : past.length] = new
         self.lengths[slot], self.positions[slot] = past.length, prefix.next_position
 
-    def copy(self, source: int, target: int) -> None:
+    def move(self, source: int, target: int) -> None:
         assert self.cache is not None
         length = self.lengths[source]
         for bank in self.cache.banks:
@@ -120,8 +120,8 @@ class OwnCaches:
     def put(self, slot: int, prefix: Prefix, room: int) -> None:
         self.carried[slot] = copy.deepcopy(prefix.past)
 
-    def copy(self, source: int, target: int) -> None:
-        self.carried[target] = copy.deepcopy(self.carried[source])
+    def move(self, source: int, target: int) -> None:
+        self.carried[target] = self.carried.pop(source)
 
     def clear(self, slot: int) -> None:
         pass

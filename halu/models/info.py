@@ -26,6 +26,13 @@ class ModelInfo:
     vision_flops: int = 0
 
     @property
+    def unbatchable_reason(self) -> str | None:
+        """Return why halu cannot run further tokens on this model's KV cache in batches, or None if it can."""
+        if self.batchable:
+            return None
+        return f"halu cannot batch the KV cache of a model of type {self.model_type!r}, which this method needs."
+
+    @property
     def paper_layers(self) -> list[int]:
         return sorted({max(1, self.n_layers * quarter // 4) for quarter in range(5)})
 

@@ -87,7 +87,7 @@ def test_an_overflow_is_never_stored_and_spoils_no_other_row(engine):
 def test_samples_follow_their_seed_not_their_batch(engine):
     def sample(requests, seed):
         prefixes = engine.prefill(map(engine.encode, requests))
-        jobs = [Job(prefix.id, prefix, 8, temperature=1.0, seeds=[f"{prefix.id} {seed}"]) for prefix in prefixes]
+        jobs = [Job(prefix.id, prefix, 8, temperature=1.0, seed=f"{prefix.id} {seed}") for prefix in prefixes]
         return {id: trace.ids for id, trace in engine.decode(jobs, len(jobs))}
 
     together = sample(REQUESTS[:6], 0)

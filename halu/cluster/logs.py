@@ -32,8 +32,6 @@ def captured_stdout() -> contextlib.AbstractContextManager[Any]:
     return contextlib.redirect_stdout(_LogStream())  # type: ignore[type-var]
 
 
-def log_worker_output(batch: dict[str, Any]) -> None:
-    """Log the lines that Ray has gathered from one worker's standard output or error."""
-    source = batch.get("actor_name") or batch.get("task_name") or "Ray"
-    for line in batch["lines"]:
-        WORKER_LOG.info("(%s, pid %s) %s", source, batch.get("pid"), line)
+def log_worker_output(source: str, line: str) -> None:
+    """Log a line that a worker or a service of Ray has printed."""
+    WORKER_LOG.info("(%s) %s", source, line)

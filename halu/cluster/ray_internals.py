@@ -11,11 +11,22 @@ def keep_nodes_on_loopback() -> None:
     ray_constants.ENABLE_RAY_CLUSTER = False
 
 
-def redirect_worker_output(handler: Callable[[dict[str, Any]], None]) -> None:
-    """Give the workers' printed lines to `handler`. Ray can only print them to the driver's streams, or drop them."""
-    from ray._private.ray_logging import global_worker_stdstream_dispatcher
+def redirect_worker_output(handler: Callable[[str, str], None]) -> None:
+    """Give `handler` the source and text of each line that a worker prints.
 
-    global_worker_stdstream_dispatcher.add_handler("ray_print_logs", handler)
+    Ray itself can only print those lines to the driver's streams, or drop them.
+    """
+    from ray._private.ray_logging import global_worker_stdstream_dispatcher as dispatcher
+    from ray._private.worker import filter_autoscaler_events
+
+    def forward(batch: dict[str, Any]) -> None:
+        name, pid = batch.get("actor_name") or batch.get("task_name"), batch.get("pid")
+        # The autoscaler prints its whole status every few seconds. Only its events are news.
+        for line in filter_autoscaler_events(batch["lines"]) if pid == "autoscaler" else batch["lines"]:
+            handler(f"{name}, pid {pid}" if name else str(pid), line)
+
+    dispatcher.remove_handler("ray_print_logs")
+    dispatcher.add_handler("ray_print_logs", forward)
 
 
 def keep_replica_port_on_loopback() -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 
@@ -38,8 +39,8 @@ def run_experiment(
     with RunLog(verbose) as log:
         cluster = Cluster(experiment.resources, store)
         collections = plan(experiment, cluster, will_run=True)
-        settings, records = experiment.model_dump(mode="json"), tuple(each.record for each in collections)
-        run = RunRecord(experiment.name, "collecting", halu.__version__, settings, records)
+        records = tuple(collection.record for collection in collections)
+        run = RunRecord(experiment.name, "collecting", halu.__version__, _without_secrets(experiment), records)
         begin_run(store, run)
         log.keep_in(store.runs / experiment.name)
         run = _saved(store, _collect(run, collections, collect_only))
@@ -60,6 +61,14 @@ def run_experiment(
         (page := store.runs / experiment.name / "report.html").write(render_page(store, run).encode())
         say(f"The report is {page}")
         return run
+
+
+def _without_secrets(experiment: Experiment) -> dict[str, Any]:
+    """Return the experiment as JSON for the run's record. The query of a judge's URL may hold a key, and is dropped."""
+    settings = experiment.model_dump(mode="json")
+    if url := experiment.labels.judge_url:
+        settings["labels"]["judge_url"] = urlsplit(url)._replace(query="", fragment="").geturl()
+    return settings
 
 
 def _saved(store: Store, run: RunRecord) -> RunRecord:

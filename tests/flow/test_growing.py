@@ -11,9 +11,9 @@ import pytest
 import halu
 from halu.cli import main
 from halu.errors import HaluError
+from halu.labels.vocabulary import Vocabulary
 from halu.models.config import ModelConfig, resolve_revision
 from halu.store.files import Location
-from tests import tiny
 
 FORMAT_1 = Path(__file__).parents[1] / "stored/format-1/store"
 TAPS = ["query_2", "output_mean_2", "logprobs"]
@@ -138,9 +138,7 @@ def test_the_table_joins_text_label_split_and_taps(caption_run, capsys):
     sides = table.dropna().groupby("split").hallucinated
     assert (sides.count()["test"], sides.sum()["test"]) == (results.n_test[0], results.n_test_hallucinated[0])
     assert (sides.count()["train"], sides.count()["validation"]) == (results.n_train[0], results.n_validation[0])
-    assert all(
-        set(text.replace(".", " ").split()) & set(tiny.OBJECTS) for text in table[table.hallucinated.eq(True)].output
-    )
+    assert all(map(Vocabulary.coco().mentions, table[table.hallucinated.eq(True)].output))
     assert main(["table", "captions", "--store", str(store), "--taps", "query_2", "--format", "json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert printed[7]["output"] == table.output[7] and printed[7]["query_2"] == table.query_2[7].tolist()

@@ -1,1 +1,1 @@
-"""Artifacts, fingerprints and manifests, in a folder or on S3."""
+"""The artifact store: everything that runs produce, in a folder or on S3."""

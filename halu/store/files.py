@@ -42,36 +42,43 @@ class Location:
 
     @property
     def on_s3(self) -> bool:
+        """Whether this is an `s3://` URI."""
         return self.uri.startswith("s3://")
 
     @property
     def path(self) -> str:
-        """The name that `filesystem` knows this by."""
+        """The path as `filesystem` takes it, without `s3://`."""
         return self.uri.removeprefix("s3://")
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return self.uri.rpartition("/")[2]
 
     @property
     def parent(self) -> "Location":
+        """The folder that holds it."""
         return Location(self.uri.rpartition("/")[0] or "/")
 
     @property
     def filesystem(self) -> pyarrow.fs.FileSystem:
+        """The pyarrow file system that it lies on."""
         return s3.filesystem() if self.on_s3 else pyarrow.fs.LocalFileSystem()
 
     def is_file(self) -> bool:
+        """Return whether a file exists here."""
         return self._type() == pyarrow.fs.FileType.File
 
     def is_folder(self) -> bool:
+        """Return whether a folder exists here. On S3 that is a prefix with objects under it."""
         return self._type() == pyarrow.fs.FileType.Directory
 
     def open(self) -> pa.NativeFile:
-        """A seekable binary file. Raises FileNotFoundError."""
+        """Open the file for reading, seekably. Raises FileNotFoundError."""
         return self.filesystem.open_input_file(self.path)
 
     def read(self) -> bytes:
+        """Return the file's bytes. Raises FileNotFoundError."""
         with self.open() as file:
             return file.read()
 
@@ -148,11 +155,12 @@ class Location:
             cause = getattr(error, "strerror", None) or error
             where = "" if culprit == self.uri else f" ({_printable(culprit)})"
             raise HaluError(
-                f"halu cannot {action} {self}: {cause}{where}. Check the path, and that you may {action} it."
+                f"Cannot {action} {self}: {cause}{where}. Check the path, and that you may {action} it."
             ) from error
 
     @contextmanager
     def _draft(self, content: bytes) -> Iterator[Path]:
+        """Yield a temporary file beside this one that holds the content, for the caller to rename into place."""
         # The leading dot hides a killed writer's draft from pyarrow and pandas.
         draft = Path(self.path).with_name(f".{uuid.uuid4().hex}.draft")
         try:
@@ -163,7 +171,9 @@ class Location:
                 os.fsync(file.fileno())
             yield draft
         except OSError as error:
-            raise HaluError(f"cannot write {self}: {error.strerror}") from error
+            raise HaluError(
+                f"Cannot write {self}: {error.strerror}. Correct that, and run the command again."
+            ) from error
         finally:
             if draft.exists():
                 draft.unlink()
@@ -223,7 +233,7 @@ def locate(uri: str | os.PathLike[str], relative_to: Location | None = None) -> 
     if text.startswith("s3://"):
         return Location(text.rstrip("/"))
     if "://" in text:
-        raise HaluError(f"cannot open {text}: give a path or an s3:// URI")
+        raise HaluError(f"Cannot open {text}: give a path or an s3:// URI.")
     path = Path(text).expanduser()
     if relative_to is not None and not path.is_absolute():
         if relative_to.on_s3:

@@ -92,7 +92,7 @@ class ExampleIndex:
             table = read_parquet(store.indexes / name)
         except (OSError, pa.ArrowInvalid) as error:
             raise HaluError(
-                f"halu cannot read {store.indexes / name}: {error}. Delete the file, and run the experiment again."
+                f"Cannot read {store.indexes / name}: {error}. Delete the file, and run the experiment again."
             ) from error
         pointers = {}
         for role in (role for role in artifacts if f"{role}_row" in table.column_names):

@@ -1,4 +1,4 @@
-"""Rows to Arrow, Arrow to Parquet, and columns back to arrays, with no Python list of numbers between."""
+"""Converting rows to Arrow and Parquet, and columns back to arrays, without a Python list of numbers in between."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -49,7 +49,7 @@ def to_parquet(table: pa.Table) -> bytes:
 
 
 def to_arrays(column: pa.ChunkedArray) -> list[np.ndarray]:
-    """Each row of a column of vectors, or of lists of vectors, as an array."""
+    """Return each row of a column of vectors, or of lists of vectors, as a NumPy array."""
     arrays: list[np.ndarray] = []
     for chunk in (chunk for chunk in column.chunks if len(chunk)):
         values = chunk.flatten()
@@ -62,16 +62,19 @@ def to_arrays(column: pa.ChunkedArray) -> list[np.ndarray]:
 
 
 def holds_floats(kind: pa.DataType) -> bool:
+    """Return whether this type is a vector of float32, or a list of such vectors."""
     return pa.types.is_list(kind) and _float_path("", kind) is not None
 
 
 def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
+    """Return the values as an Arrow array. A matrix becomes a list of its rows."""
     if pa.types.is_list(kind) and holds_floats(kind.value_type):
         values = [None if matrix is None else list(matrix) for matrix in values]
     return pa.array(values, kind)
 
 
 def _float_path(name: str, kind: pa.DataType) -> str | None:
+    """Return Parquet's name for the float32 values inside a column, or None if it holds none."""
     if pa.types.is_list(kind):
         return _float_path(f"{name}.list.element", kind.value_type)
     return name if pa.types.is_float32(kind) else None

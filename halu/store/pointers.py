@@ -77,7 +77,7 @@ class RowPointers:
             yield
         except (OSError, pa.ArrowInvalid) as error:
             raise HaluError(
-                f"halu cannot read {self.folder / segment}: {error}. If the file is damaged, delete it. "
+                f"Cannot read {self.folder / segment}: {error}. If the file is damaged, delete it. "
                 "Running the experiment again computes the rows that are missing."
             ) from error
 

@@ -1,4 +1,4 @@
-"""Some examples' columns, joined by id and read only when they are asked for."""
+"""The rows that a detector sees: some examples' columns, joined by id and read only when they are asked for."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,6 +25,8 @@ LABEL_COLUMNS = (
 
 
 class Source(Protocol):
+    """Somewhere that columns come from: the store, or rows in memory."""
+                                                                    """Return the column's value for each of these ids, in their order."""
     def values(self, column: str, ids: Sequence[str]) -> list[Any]: ...
 
     def stream(self, column: str, ids: Sequence[str]) -> Iterable[tuple[str, Any]]:

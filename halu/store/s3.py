@@ -23,6 +23,7 @@ CAUSES = {
 
 @functools.cache
 def client(attempts: int = ATTEMPTS) -> Any:
+    """Return this process's boto3 client, which tries each request this many times."""
     import boto3
     from botocore.config import Config
 
@@ -33,7 +34,7 @@ def client(attempts: int = ATTEMPTS) -> Any:
 
 @functools.cache
 def filesystem() -> pyarrow.fs.S3FileSystem:
-    """Reads go to the region and endpoint that boto3 resolves, so both clients see the same bucket."""
+    """Return the pyarrow file system for reads, with the region and endpoint that boto3 resolves for writes."""
     meta = client().meta
     return pyarrow.fs.S3FileSystem(
         region="us-east-1" if meta.region_name == "aws-global" else meta.region_name,
@@ -43,6 +44,7 @@ def filesystem() -> pyarrow.fs.S3FileSystem:
 
 
 def put(path: str, content: bytes, replace: bool) -> bool:
+    """Write an object, and return whether it was written. Unless `replace` is set, an existing object is kept."""
     bucket, _, key = path.partition("/")
     try:
         client().put_object(Bucket=bucket, Key=key, Body=content, **({} if replace else {"IfNoneMatch": "*"}))
@@ -57,6 +59,7 @@ def put(path: str, content: bytes, replace: bool) -> bool:
 
 
 def delete(path: str) -> None:
+    """Delete an object, and every object under it as a prefix."""
     bucket, _, key = path.partition("/")
     for page in client().get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=f"{key}/"):
         if keys := [{"Key": entry["Key"]} for entry in page.get("Contents", [])]:
@@ -65,7 +68,7 @@ def delete(path: str) -> None:
 
 
 def check_access(path: str, write: bool) -> None:
-    """Fail at once, by name, on what would otherwise fail after the model has loaded."""
+    """Try listing the prefix, and with `write` writing to it, so that missing rights are named before a model loads."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     bucket, _, prefix = f"{path}/".partition("/")

@@ -24,6 +24,11 @@ def computed(store, kind):
     return sum(len(pd.read_parquet(file)) for file in store.glob(f"artifacts/{kind}*/*-*-*.parquet"))
 
 
+def rows_of_format_1():
+    table = halu.table("tiny", FORMAT_1, ["question", "answers"])
+    return [{"id": row.id, "question": row.question, "answers": list(row.answers)} for row in table.itertuples()]
+
+
 @pytest.fixture
 def collect(checkpoint, tmp_path, capsys):
     def collect(rows, *settings, command="collect"):
@@ -81,7 +86,7 @@ def test_only_new_rows_are_computed_and_gc_frees_the_rows_that_no_run_uses(colle
 def test_a_run_of_format_1_grows_without_regenerating_though_its_copy_is_killed(
     collect, rows, checkpoint, tmp_path, monkeypatch
 ):
-    store = shutil.copytree(FORMAT_1, tmp_path / "store")
+    store, rows = shutil.copytree(FORMAT_1, tmp_path / "store"), [*rows_of_format_1(), *rows[100:108]]
     # The fixture's model has these weights, but its files name another release of transformers.
     [plan] = store.glob("artifacts/generations-*/_plan.json")
     record = json.loads(plan.read_text())
@@ -100,8 +105,8 @@ def test_a_run_of_format_1_grows_without_regenerating_though_its_copy_is_killed(
 
     with monkeypatch.context() as patch, pytest.raises(AssertionError, match="interrupted"):
         patch.setattr(Location, "write", write_until_killed)
-        collect(rows[:88], command="run")
-    assert 'is now called "tiny.1"' in collect(rows[:88], command="run").err
+        collect(rows, command="run")
+    assert 'is now called "tiny.1"' in collect(rows, command="run").err
 
     for kind in ("generations", "taps-states_2", "taps-logits"):
         files = list(store.glob(f"artifacts/{kind}*/*-*-*.parquet"))
@@ -114,7 +119,7 @@ def test_a_run_of_format_1_grows_without_regenerating_though_its_copy_is_killed(
     assert all(file.read_bytes() == content for file, content in old_files.items())
 
 
-def test_float32_outputs_and_taps_are_those_that_format_1_stored(checkpoint, rows):
+def test_float32_outputs_and_taps_are_those_that_format_1_stored(checkpoint):
     from halu.inference.engine import Engine
     from halu.inference.interfaces import Request
     from halu.models.config import Prompting
@@ -122,7 +127,9 @@ def test_float32_outputs_and_taps_are_those_that_format_1_stored(checkpoint, row
     from halu.tasks import QA
 
     engine = Engine(load_model(ModelConfig(checkpoint("llama"), dtype="float32")), Prompting(QA, QA.prompt, 6))
-    new = engine.generate([Request(row["id"], question=row["question"]) for row in rows[:80]], ["states_2", "logits"])
+    new = engine.generate(
+        [Request(row["id"], question=row["question"]) for row in rows_of_format_1()], ["states_2", "logits"]
+    )
     old = halu.table("tiny", FORMAT_1, TAPS).set_index("id")
     for row in new:
         assert row["text"] == old.output[row["id"]]

@@ -107,6 +107,8 @@ def map_files(
 
 
 class _Actor:
+    """A Ray Data actor that runs `work` on each range of rows that it is given."""
+
     def __init__(self, store: Store, work: Work, report: Report) -> None:
         self.store, self.work, self.report = store, work, report
 
@@ -151,6 +153,7 @@ def _reports_from_workers(report: Report) -> Iterator[Report]:
 
 
 def _on_this_node() -> Any:
+    """Return a scheduling strategy that keeps a task or an actor on the driver's node."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     return NodeAffinitySchedulingStrategy(connect().get_runtime_context().get_node_id(), soft=False)

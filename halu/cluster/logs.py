@@ -9,11 +9,15 @@ from halu.progress import WORKER_LOG
 
 
 class _Forward(logging.Handler):
+    """Passes a logger's records on to `WORKER_LOG`."""
+
     def emit(self, record: logging.LogRecord) -> None:
         WORKER_LOG.handle(record)
 
 
 class _LogStream(io.TextIOBase):
+    """A text stream that logs what is written to it."""
+
     def write(self, text: str) -> int:
         if text.strip():
             WORKER_LOG.info(text.rstrip())

@@ -1,4 +1,4 @@
-"""What to ask the cluster for, and whether it can ever be had."""
+"""Deciding how many workers to ask the cluster for, and refusing a request that it can never meet."""
 
 import functools
 import math
@@ -22,7 +22,10 @@ USABLE_MEMORY_SHARE = 0.8
 
 @dataclass(frozen=True)
 class Resources:
-    """How a run is carried out. None of it enters a fingerprint. None means "what the cluster has"."""
+    """The experiment's `resources`: how a run is carried out. None of it changes a recipe.
+
+    A setting of None takes what the cluster has.
+    """
 
     gpus_per_worker: int | None = None
     max_workers: int | None = None
@@ -36,14 +39,14 @@ class Resources:
     def __post_init__(self) -> None:
         for name in ("max_workers", "batch_size", "train_workers"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise HaluError(f"resources.{name} must be at least 1")
+                raise HaluError(f"resources.{name} must be at least 1.")
         if (self.gpus_per_worker or 0) < 0:
-            raise HaluError("resources.gpus_per_worker cannot be negative")
+            raise HaluError("resources.gpus_per_worker cannot be negative.")
 
 
 @dataclass(frozen=True)
 class Pool:
-    """A number of like workers, and what each one reserves."""
+    """A number of identical workers, and what each one reserves."""
 
     workers: int
     cpus: int = 1
@@ -52,6 +55,8 @@ class Pool:
 
 @dataclass(frozen=True)
 class NodeKind:
+    """A group of identical nodes: how many there can be, and what each one has."""
+
     count: int
     cpus: int
     gpus: int
@@ -59,13 +64,14 @@ class NodeKind:
 
 
 class Cluster:
-    """Ray is started only when a stage has work for it."""
+    """The machines that a run can use. Ray is started only when something asks about its nodes."""
 
     def __init__(self, resources: Resources, store: Store) -> None:
         self.resources, self.store = resources, store
 
     @functools.cached_property
     def gpus_per_worker(self) -> int:
+        """How many GPUs a worker that loads the model gets: as set, or one if there can be any."""
         if self.resources.gpus_per_worker is not None:
             return self.resources.gpus_per_worker
         if is_attached():
@@ -78,11 +84,12 @@ class Cluster:
 
     @property
     def dtype(self) -> Literal["bfloat16", "float32"]:
+        """The type that a model is loaded in unless the experiment names one."""
         return "bfloat16" if self.gpus_per_worker else "float32"
 
     @functools.cached_property
     def gpu_bytes(self) -> float:
-        """Of one GPU. Unless the experiment says, a GPU is asked, which may start a node."""
+        """The memory of one GPU. Unless the experiment states it, a GPU is asked, which may start a node."""
         if self.resources.gpu_memory_gb:
             return self.resources.gpu_memory_gb * 2**30
 
@@ -96,7 +103,7 @@ class Cluster:
 
     @functools.cached_property
     def nodes(self) -> list[NodeKind]:
-        """The nodes that the autoscaler may have, or with no autoscaler those that are up."""
+        """The nodes that the autoscaler may start, or without an autoscaler those that are up."""
         ray = connect()
         self._check_store_is_shared()
         groups = _autoscaled_groups() if not runtime.embedded else []
@@ -112,14 +119,22 @@ class Cluster:
         ]
 
     def model_pool(self, weight_bytes: int, tasks: int, gpus: int | None = None, capped: bool = True) -> Pool:
-        """One worker per GPU. On CPUs, as many as memory allows, sharing all the cores."""
+        """Return a pool for workers that each load a model: one per GPU, or on CPUs as many as memory allows.
+
+        Args:
+            weight_bytes: The size of the model's weights.
+            tasks: The most workers that could be kept busy.
+            gpus: The GPUs of each worker, in place of `gpus_per_worker`.
+            capped: Whether `resources.max_workers` applies.
+        """
         most = min(tasks, self.resources.max_workers or tasks) if capped else tasks
         if gpus := self.gpus_per_worker if gpus is None else gpus:
             fitting = [kind for kind in self.nodes if kind.gpus >= gpus]
             if not fitting:
                 largest = max(kind.gpus for kind in self.nodes)
                 raise HaluError(
-                    f"each worker needs {gpus} GPUs, and the largest node that this cluster can have has {largest}"
+                    f"Each worker needs {gpus} GPUs, and the largest node that this cluster can have has {largest}. "
+                    "Lower resources.gpus_per_worker, or add larger nodes."
                 )
             return Pool(min(most, sum(kind.count * (kind.gpus // gpus) for kind in fitting)), 1, gpus)
         need = 1.5 * weight_bytes + WORKER_OVERHEAD_BYTES
@@ -130,19 +145,21 @@ class Cluster:
         return Pool(min(most, sum(kind.count * n for kind, n in zip(kinds, each, strict=True))), cpus)
 
     def light_pool(self, tasks: int) -> Pool:
-        """For work that needs no model."""
+        """Return a pool of one-core workers for work that loads no model."""
         # A GPU node is too dear to start for it.
         kinds = [kind for kind in self._cpu_nodes() if not kind.gpus] or self._cpu_nodes()
         cores = sum(kind.count * kind.cpus for kind in kinds)
         return Pool(max(1, min(tasks, cores, self.resources.max_workers or tasks)))
 
     def _cpu_nodes(self) -> list[NodeKind]:
+        """Return the kinds of node that offer CPUs to tasks."""
         kinds = [kind for kind in self.nodes if kind.cpus and kind.count]
         if not kinds:
-            raise HaluError("each worker needs 1 CPU, and no node that this cluster can have offers any")
+            raise HaluError("Each worker needs 1 CPU, and no node that this cluster can have offers any.")
         return kinds
 
     def _check_store_is_shared(self) -> None:
+        """Refuse a store in a folder that some node of the cluster cannot see."""
         ray = connect()
         nodes = [node for node in ray.nodes() if node["Alive"]]
         if self.store.root.on_s3 or len(nodes) == 1:
@@ -162,7 +179,7 @@ class Cluster:
 
 
 def _autoscaled_groups() -> list[tuple[int, dict[str, float]]]:
-    """Each node group's largest size and its resources, from the file that `ray up` leaves on the head."""
+    """Return each node group's largest size and its resources, from the file that `ray up` leaves on the head."""
     file = Path.home() / "ray_bootstrap_config.yaml"
     config = (yaml.safe_load(file.read_text()) if file.is_file() else None) or {}
     return [
@@ -175,4 +192,5 @@ def _autoscaled_groups() -> list[tuple[int, dict[str, float]]]:
 
 
 def unshared_store_message(store: Store, node: str) -> str:
-    return f"node {node} does not see the store {store.root}: use an s3:// store, or a folder that all nodes mount"
+    """Return the error message for a node that cannot see the store's folder."""
+    return f"Node {node} does not see the store {store.root}. Use an s3:// store, or a folder that all nodes mount."

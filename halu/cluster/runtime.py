@@ -33,13 +33,16 @@ embedded = False
 
 
 def is_attached() -> bool:
-    """Whether there is a Ray to attach to. `ray job submit` sets RAY_ADDRESS too."""
+    """Return whether there is a running Ray to attach to. `ray job submit` sets RAY_ADDRESS too."""
     started = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     return started or os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
 
 
 def connect() -> Any:
-    """The `ray` module, connected. Ray reads its settings on import, so take it from here."""
+    """Attach to Ray or start it, and return the `ray` module.
+
+    Import Ray only through this function, since Ray reads its settings when it is imported.
+    """
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
     global embedded
@@ -64,17 +67,18 @@ def connect() -> Any:
     inherited = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
     settings = {name: os.environ[name] for name in FORWARDED if name in os.environ and name not in inherited}
     try:
-        # Ray would go on knocking, in silence, for many minutes.
+        # Ray itself would retry a closed port for many minutes, and say nothing.
         if direct := re.fullmatch(r"([\w.-]+):(\d+)", os.environ["RAY_ADDRESS"]):
             socket.create_connection((direct[1], int(direct[2])), timeout=30).close()
         with _core_silenced():
             ray.init(runtime_env={"env_vars": settings}, **options)
     except OSError as error:
-        raise HaluError(f"cannot reach Ray at {os.environ['RAY_ADDRESS']}: {error}") from error
+        raise HaluError(f"Cannot reach Ray at {os.environ['RAY_ADDRESS']}: {error}. Check RAY_ADDRESS.") from error
     return _with_logs_captured(ray)
 
 
 def _with_logs_captured(ray: Any) -> Any:
+    """Send Ray's and its workers' logs to `WORKER_LOG`, and return the module."""
     capture_logger("ray")
     ray_internals.redirect_worker_output(log_worker_output)
     return ray
@@ -82,7 +86,7 @@ def _with_logs_captured(ray: Any) -> Any:
 
 @contextmanager
 def worker_errors() -> Iterator[None]:
-    """Raise the HaluError that a worker raised, out of Ray's wrappings."""
+    """Return a context in which a HaluError from a worker is raised as itself, without Ray's wrappers."""
     try:
         yield
     except Exception as error:
@@ -97,7 +101,10 @@ def worker_errors() -> Iterator[None]:
 
 @contextmanager
 def _core_silenced() -> Iterator[None]:
-    """Ray's C++ core prints a harmless error for every actor pool. Told not to, it prints that it was told."""
+    """Start Ray with its C++ logging off, which otherwise prints a harmless error for every actor pool.
+
+    Ray announces that setting on the process's own streams, so those are closed off for the moment too.
+    """
     if "RAY_BACKEND_LOG_LEVEL" in os.environ:
         yield
         return
@@ -117,7 +124,10 @@ def _core_silenced() -> Iterator[None]:
 
 @contextmanager
 def _home_that_knows_no_cloud() -> Iterator[None]:
-    """Without this file in its home, Ray's dashboard process asks the cloud metadata addresses what it is on."""
+    """Start Ray with a temporary HOME that holds an empty `ray_bootstrap_config.yaml`.
+
+    Without that file, Ray's dashboard process asks the cloud metadata addresses what it is running on.
+    """
     home, real = tempfile.TemporaryDirectory(prefix="halu-ray-"), str(Path.home())
     atexit.register(home.cleanup)
     (Path(home.name) / "ray_bootstrap_config.yaml").write_text("{}")

@@ -20,7 +20,7 @@ FAILED_AUROC = 0.0
 
 
 class SweepSearcher(Searcher):
-    """Trial numbers start with each sweep's fixed grid. Optuna draws the rest, having seen the grid's results."""
+    """Suggests the trials that the store lacks: first each sweep's fixed grid, then Optuna's draws."""
 
     def __init__(self, sweeps: Sequence[Tunable]) -> None:
         super().__init__(metric="auroc", mode="max")
@@ -34,7 +34,7 @@ class SweepSearcher(Searcher):
             sampler = optuna.samplers.TPESampler(seed=sweep.setup.seed + 1000 * len(done), n_startup_trials=startup)
             self.studies.append(optuna.create_study(direction="maximize", sampler=sampler))
             for trial in done:
-                self._teach(index, trial)
+                self._tell_optuna(index, trial)
             numbers = set(range(len(sweep.search.grid) + sweep.search.trials)) - {t["number"] for t in done}
             self.todo += [(index, number) for number in sorted(numbers)]
 
@@ -61,14 +61,14 @@ class SweepSearcher(Searcher):
         if asked:
             self.studies[config["sweep"]].tell(asked, result["auroc"])
         else:
-            self._teach(config["sweep"], trial)
+            self._tell_optuna(config["sweep"], trial)
 
     def __getstate__(self) -> dict[str, Any]:
         # Tune snapshots its searcher, and would copy every row's id each time.
         return {key: value for key, value in vars(self).items() if key not in ("sweeps", "studies", "running")}
 
-    def _teach(self, index: int, trial: dict[str, Any]) -> None:
-        """Only of a point that lies in the space, and differs from the others in nothing outside it."""
+    def _tell_optuna(self, index: int, trial: dict[str, Any]) -> None:
+        """Tell Optuna about a finished trial. Trials outside the current search space are skipped."""
         sweep = self.sweeps[index]
         distributions = _distributions(sweep.search.space)
         params = {key: value for key, value in trial["settings"].items() if key in distributions and value is not None}
@@ -76,14 +76,16 @@ class SweepSearcher(Searcher):
             return
         try:
             known = {key: distributions[key] for key in params}
-            lesson = optuna.trial.create_trial(params=params, distributions=known, value=trial["auroc"] or FAILED_AUROC)
+            finished = optuna.trial.create_trial(
+                params=params, distributions=known, value=trial["auroc"] or FAILED_AUROC
+            )
         except ValueError:
             return
-        self.studies[index].add_trial(lesson)
+        self.studies[index].add_trial(finished)
 
 
 class StopPoorTrials(ASHAScheduler):
-    """Successive halving, which spares the points that are always tried."""
+    """Successive halving, which never stops a trial of the fixed grid."""
 
     def __init__(self) -> None:
         super().__init__(metric="auroc", mode="max", max_t=1 << 20, grace_period=1, reduction_factor=2)
@@ -94,6 +96,8 @@ class StopPoorTrials(ASHAScheduler):
 
 
 def _distributions(space: Space) -> dict[str, BaseDistribution]:
+    """Return a search space as Optuna's distributions."""
+
     def distribution(choices: Any) -> BaseDistribution:
         if isinstance(choices, list):
             return CategoricalDistribution(choices)

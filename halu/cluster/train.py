@@ -1,4 +1,4 @@
-"""Training through the model on Ray Train. A worker that restarts goes on from the store's checkpoint."""
+"""Training through the model on Ray Train. A worker that restarts resumes from the checkpoint in the store."""
 
 import contextlib
 import io
@@ -51,6 +51,7 @@ def train_on_ray(sweep: Tunable, settings: Settings, plan: TrainingPlan, final: 
 
 
 def outcome_of(detector: Any, progress: Any) -> dict[str, Any]:
+    """Return a trial's record from its training so far: the best validation `auroc`, its `state` and `history`."""
     if progress.scores_N is None or progress.scores_N.min() == progress.scores_N.max():
         return {"auroc": None, "state": "collapsed: the scores are not finite, or all the same"}
     state = "complete" if detector.finished(progress) else "stopped early"
@@ -59,7 +60,7 @@ def outcome_of(detector: Any, progress: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _own_interrupts() -> Iterator[None]:
-    """Ray Train takes over Ctrl-C for good, and answers it by exiting with the status of success."""
+    """Make Ctrl-C raise KeyboardInterrupt, where Ray Train would keep its handler and exit with status 0."""
     handler = signal.getsignal(signal.SIGINT)
     try:
         yield
@@ -71,10 +72,12 @@ def _own_interrupts() -> Iterator[None]:
 
 
 def _work(config: dict[str, Any]) -> None:
+    """Run `_train` on one Ray Train worker, from the config that Ray passes."""
     _train(*config["job"])
 
 
 def _train(sweep: Tunable, settings: Settings, plan: TrainingPlan, folder: Location, final: bool) -> None:
+    """Train on this rank, checkpoint at each validation check, and for a `final` fit store the finalist."""
     import torch
 
     from halu.cluster.zero import load_training_context
@@ -99,7 +102,7 @@ def _train(sweep: Tunable, settings: Settings, plan: TrainingPlan, folder: Locat
     outcome = outcome_of(detector, progress) | {"resumed_at": resume["progress"]["steps"] if resume else None}
     if final:
         if outcome["auroc"] is None:
-            raise HaluError(f"the final fit of {sweep.title} {outcome['state']}")
+            raise HaluError(f"The final fit of {sweep.title} {outcome['state']}. Try a lower learning_rate.")
         sweep.finalise(detector, detector.adopt(progress), strategy.size, save=strategy.rank == 0)
     if strategy.rank == 0:
         (folder / "outcome.json").write(encode_record(outcome))

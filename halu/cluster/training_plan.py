@@ -7,15 +7,17 @@ from halu.cluster.resources import Cluster, Pool
 from halu.cluster.tunable import Tunable
 from halu.errors import HaluError
 
-# Beside its weights a GPU holds activations and the prefixes' share.
+# Beside its weights a GPU holds activations and part of the prefix cache.
 WORKING_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
+    """How one training is spread over workers."""
+
     pool: Pool
     zero: int | None
-    """None is one worker without DeepSpeed."""
+    """The ZeRO stage. None means one worker without DeepSpeed."""
     offload: bool
     cache_gb: float
     weight_bytes: int
@@ -26,7 +28,7 @@ class TrainingPlan:
 
 
 def plan_training(cluster: Cluster, sweep: Tunable, depth: int) -> TrainingPlan:
-    """ZeRO-2, unless the layers that are needed do not fit one GPU."""
+    """Plan the training of a detector that runs `depth` layers: ZeRO-2, or ZeRO-3 if they do not fit one GPU."""
     resources, setup, gpus = cluster.resources, sweep.setup, min(cluster.gpus_per_worker, 1)
     weights = setup.model_info.weight_bytes(setup.model.dtype, depth)
     room = cluster.gpu_bytes - WORKING_BYTES if gpus else float("inf")
@@ -35,13 +37,13 @@ def plan_training(cluster: Cluster, sweep: Tunable, depth: int) -> TrainingPlan:
     wanted = resources.train_workers or max(fewest, sweep.make(sweep.search.grid[0]).batch_size)
     if not find_spec("deepspeed"):
         if zero == 3 or resources.zero != "auto" or (resources.train_workers or 1) > 1:
-            raise HaluError("training with ZeRO or several workers needs DeepSpeed, which halu installs on Linux only")
+            raise HaluError("Training with ZeRO or several workers needs DeepSpeed, which halu installs on Linux only.")
         zero, wanted = None, 1
     pool = cluster.model_pool(weights, wanted, gpus, capped=not resources.train_workers)
     if pool.workers < (needed := resources.train_workers or fewest):
         raise HaluError(
-            f"training {sweep.title} needs {needed} workers, and this cluster can have {pool.workers}. "
-            "Lower resources.train_workers, or set resources.offload=true if the model does not fit"
+            f"Training {sweep.title} needs {needed} workers, and this cluster can have {pool.workers}. "
+            "Lower resources.train_workers, or set resources.offload=true if the model does not fit."
         )
     held = 0 if resources.offload else weights / (pool.workers if zero == 3 else 1)
     cache_gb = max(0.0, min(resources.prefix_cache_gb, (room - held) / 2**30))

@@ -1,4 +1,4 @@
-"""Running sweeps with Ray Tune, and fitting their finalists."""
+"""Running a sweep's trials with Ray Tune, and its finalist's fit as a Ray task."""
 
 import sys
 import time
@@ -17,7 +17,7 @@ from halu.progress import bar
 
 RETRIES = 3
 
-_held: dict[str, Any] = {}
+_actor_state: dict[str, Any] = {}
 """What a reused actor keeps from trial to trial: the columns that it has read, and its loaded model."""
 
 
@@ -35,7 +35,10 @@ def fit_finalists(cluster: Cluster, sweeps: Sequence[Tunable]) -> None:
 
 
 def run_trials(cluster: Cluster, sweeps: Sequence[Tunable], plan: TrainingPlan | None) -> None:
-    """The trials that the store lacks. `plan` is for a sweep that trains through the model."""
+    """Run the trials that the store lacks, for all these sweeps in one Tune run.
+
+    `plan` is given for a sweep that trains through the model, and is None for those that read stored columns.
+    """
     if not sweeps:
         return
     connect()
@@ -90,6 +93,7 @@ def run_trials(cluster: Cluster, sweeps: Sequence[Tunable], plan: TrainingPlan |
 def _trial_resources(
     cluster: Cluster, sweep: Tunable, plan: TrainingPlan | None, count: int
 ) -> tuple[Pool, dict[str, float]]:
+    """Return how many of these `count` trials run at once, and the resources that each reserves."""
     if plan is None:
         return cluster.light_pool(count), {"CPU": 1}
     if plan.zero == 3:
@@ -101,12 +105,13 @@ def _trial_resources(
 
 
 def _trial(config: dict[str, Any], name: str, sweeps: Sequence[Tunable], plan: TrainingPlan | None) -> None:
+    """Run one trial in a Tune actor, and report its validation AUROC at each check."""
     from ray import tune
 
-    if _held.get("name") != name:
-        _held.clear()
-        _held.update(name=name, sweeps=sweeps)
-    sweep, start = _held["sweeps"][config["sweep"]], time.monotonic()
+    if _actor_state.get("name") != name:
+        _actor_state.clear()
+        _actor_state.update(name=name, sweeps=sweeps)
+    sweep, start = _actor_state["sweeps"][config["sweep"]], time.monotonic()
     for outcome in _outcomes(sweep, config["settings"], plan):
         # In a list, which Tune does not flatten.
         timed = [outcome | {"seconds": round(time.monotonic() - start, 2)}]
@@ -114,6 +119,7 @@ def _trial(config: dict[str, Any], name: str, sweeps: Sequence[Tunable], plan: T
 
 
 def _outcomes(sweep: Tunable, settings: dict[str, Any], plan: TrainingPlan | None) -> Iterator[dict[str, Any]]:
+    """Yield a trial's outcome after each check of the validation rows. A detector that reads columns has one."""
     if plan is None:
         yield sweep.run_trial(settings)
     elif plan.zero == 3:
@@ -121,11 +127,11 @@ def _outcomes(sweep: Tunable, settings: dict[str, Any], plan: TrainingPlan | Non
     else:
         from halu.training.context import TrainingContext
 
-        if "training" not in _held:
-            _held["training"] = TrainingContext.load(
+        if "training" not in _actor_state:
+            _actor_state["training"] = TrainingContext.load(
                 sweep.setup.model, sweep.setup.prompting, sweep.depth, plan.cache_gb
             )
         detector = sweep.make(settings)
-        detector.training = _held["training"]
+        detector.training = _actor_state["training"]
         for progress in detector.train(sweep.rows("train"), sweep.rows("validation")):
             yield outcome_of(detector, progress)

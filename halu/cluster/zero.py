@@ -22,6 +22,8 @@ COMMON = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0, "steps_
 
 
 class ZeroStrategy(DistributedStrategy):
+    """Trains the learned parts on all ranks of the process group, with DeepSpeed ZeRO-2."""
+
     def __init__(self) -> None:
         self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
 
@@ -48,7 +50,10 @@ class ZeroStrategy(DistributedStrategy):
 
 
 def load_training_context(setup: DetectorContext, depth: int, plan: TrainingPlan) -> TrainingContext:
-    """Call it on every rank of an initialised process group."""
+    """Load `depth` layers of the frozen model on this rank, sharded under ZeRO-3.
+
+    Call it on every rank of an initialised process group.
+    """
     deepspeed = _deepspeed()
     deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
     if plan.zero == 2:
@@ -82,6 +87,7 @@ def load_training_context(setup: DetectorContext, depth: int, plan: TrainingPlan
 
 
 def _deepspeed() -> Any:
+    """Import DeepSpeed. This function holds the one private name of it that halu uses."""
     if not torch.cuda.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     import deepspeed

@@ -78,6 +78,7 @@ def recommend(finalists: Sequence[Finalist]) -> Recommendation:
 
 
 def _pick(finalists: Sequence[Finalist]) -> Recommendation:
+    """Apply the rule to the finalists of one side of generation."""
     trials = sum(finalist.trials for finalist in finalists)
     default, best = min(finalists, key=_preference), _best(finalists)
     # The default was named in advance, so only its own trials count against it.

@@ -56,6 +56,7 @@ class Collection:
 
     @property
     def title(self) -> str:
+        """What messages call it: the model, and the data set."""
         return f"{self.spec.model.short_name} on {self.data.name}"
 
     @property
@@ -139,11 +140,13 @@ class Collection:
         return keys.take(pa.array(np.arange(len(keys)), mask=~self.good_N)) if self._errors else keys
 
     def _run(self, worker: StageWorker, keys: pa.Array) -> None:
+        """Run one stage, and note the examples that failed in it."""
         run_stage(self.cluster, self.index, keys, worker, self.dry_run)
         for role in worker.required:
             self._note_errors(self.index.pointers[role].errors)
 
     def _note_errors(self, errors: dict[int, str]) -> None:
+        """Add these examples' errors, by position. Raises HaluError once too large a share of examples is bad."""
         self._errors = errors | self._errors
         bad, total, limit = len(self._errors), len(self.index), self.experiment.max_bad_share
         if bad > limit * total and not self.dry_run:

@@ -1,4 +1,4 @@
-"""What a run would do and need, worked out without loading weights or fetching data."""
+"""`--dry-run`: what a run would do and need, worked out without loading weights or fetching data."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ PHOTO_BYTES, TEXT_BYTES = 160_000, 500
 
 
 def stages(experiment: Experiment, store: Store) -> list[dict[str, Any]]:
-    """A row per stage. Sizes are upper estimates: every output at full length, and nothing compressed."""
+    """Return a row per stage. Sizes are upper estimates: every output at full length, and nothing compressed."""
     cluster = Cluster(experiment.resources, store)
     models = [resolve_model(config, cluster) for config in experiment.model]
     return [row for model in models for data in experiment.data for row in _stages(experiment, cluster, *model, data)]
@@ -32,6 +32,7 @@ def stages(experiment: Experiment, store: Store) -> list[dict[str, Any]]:
 def _stages(
     experiment: Experiment, cluster: Cluster, model: ModelConfig, model_info: ModelInfo, config: DataConfig
 ) -> list[dict[str, Any]]:
+    """Return the rows of one model on one data set."""
     task, states, count = task_for(experiment, model_info), {}, config.limit
     labeller = Labeller(replace(experiment.labels, rule=task.label_rules[0]), None)  # type: ignore[arg-type]
     if config.source not in HOMES or (cluster.store.downloads / (config.source or "")).is_folder():
@@ -59,7 +60,7 @@ def _stages(
         row("generations", 16 * new, running),
     ]
     rows += [row("found", TEXT_BYTES)] if "found" in states else []
-    rows += [row(group, _values(group, model_info, new) * value_bytes(model.dtype)) for group in groups]
+    rows += [row(group, _numbers_per_row(group, model_info, new) * value_bytes(model.dtype)) for group in groups]
     rows += [
         row("labels", TEXT_BYTES),
         *(row(name, TEXT_BYTES + PASS_VECTORS.get(name, 0) * 4 * model_info.hidden, running) for name in passes),
@@ -81,8 +82,8 @@ def _stages(
     return rows
 
 
-def _values(group: str, model_info: ModelInfo, new_tokens: int) -> int:
-    """How many numbers a row of this group holds."""
+def _numbers_per_row(group: str, model_info: ModelInfo, new_tokens: int) -> int:
+    """Return how many numbers a row of this tap group holds."""
     kind = columns.parse(group)[0]
     by_kind = {
         "logits": 4 * new_tokens,

@@ -96,6 +96,7 @@ class Dataset:
         return keys.take(pa.array(picture_N, mask=bad_N))
 
     def _keys(self, picture_keys: pa.Array | None) -> pa.Table:
+        """Return a table of each example's id, group and keys."""
         parts, start = [], 0
         for batch in self.examples.batches():
             pictures = [None] * len(batch) if picture_keys is None else picture_keys[start:][: len(batch)].to_pylist()
@@ -128,10 +129,12 @@ def data_name(config: DataConfig) -> str:
 
 
 def _fields(example: Example, schema: pa.Schema) -> dict[str, Any]:
+    """Return the example's values for the schema's columns, leaving out those that it lacks."""
     return {name: value for name in schema.names if (value := getattr(example, name)) is not None}
 
 
 def _keys_of(example: Example, picture_key: str | None) -> dict[str, str]:
+    """Return the keys of the example's input and of its ground truth."""
     return {
         "input_key": input_key(example.question, example.context, picture_key, example.output),
         "truth_key": content_key(_fields(example, TRUTH)),

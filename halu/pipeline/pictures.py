@@ -42,6 +42,7 @@ def store_pictures(cluster: Cluster, uris: Sequence[str], keys: pa.Array) -> Non
 
 
 def _hash(uris: Sequence[str]) -> list[tuple[str | None, str | None]]:
+    """Return for each file its key, or the reason why it cannot be read."""
     found: list[tuple[str | None, str | None]] = []
     for uri in uris:
         try:
@@ -52,6 +53,7 @@ def _hash(uris: Sequence[str]) -> list[tuple[str | None, str | None]]:
 
 
 def _store(artifact: Artifact, uris: Sequence[str]) -> list[None]:
+    """Append these pictures to the artifact, in segments of bounded size."""
     rows: list[dict[str, Any]] = []
     for at, uri in enumerate(uris, 1):
         # A file that has gone since it was hashed gets no row, and its example is reported as bad.
@@ -64,6 +66,7 @@ def _store(artifact: Artifact, uris: Sequence[str]) -> list[None]:
 
 
 def _picture_row(content: bytes) -> dict[str, Any]:
+    """Return a picture's row, or a row with the reason why it cannot be decoded."""
     try:
         return {"key": content_key(content), "image": content, "signature": picture_signature(decode_image(content))}
     except BadExample as error:

@@ -72,6 +72,7 @@ def _without_secrets(experiment: Experiment) -> dict[str, Any]:
 
 
 def _saved(store: Store, run: RunRecord) -> RunRecord:
+    """Write the run's record to the store, and return it."""
     write_run(store, run)
     return run
 
@@ -154,4 +155,5 @@ def _shared_columns(collection: Collection, splits: LabelledSplits, budget: int 
 
 
 def _name(sweep: Sweep) -> dict[str, Any]:
+    """Return the columns that identify a sweep's detector in a result row."""
     return {"detector": sweep.kind.name, "when": sweep.setup.when}

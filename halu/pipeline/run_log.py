@@ -54,6 +54,7 @@ class RunLog:
         self._scratch.cleanup()
 
     def _upload_until_ended(self) -> None:
+        """Copy the log to the store whenever it has grown, until the run ends."""
         uploaded, ended = 0, False
         while not ended:
             ended = self._ended.wait(UPLOAD_SECONDS)

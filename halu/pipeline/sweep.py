@@ -54,6 +54,7 @@ class Sweep:
 
     @property
     def title(self) -> str:
+        """What messages call the detector, with its side of generation if it has two."""
         return self.kind.name if len(self.kind.sides) == 1 else f"{self.kind.name} ({self.setup.when})"
 
     @property

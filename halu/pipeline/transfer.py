@@ -25,6 +25,7 @@ def score_elsewhere(cluster: Cluster, sweeps: Sequence[Sweep], other: LabelledSp
 
 
 def _score(sweep: Sweep, other: LabelledSplits) -> None:
+    """Score the other data set's test rows with the sweep's finalist, and store the scores."""
     test = other.rows("test")
     scores_N = CalibratedDetector.load(sweep.folder.detector, sweep.kind).detector.score(test)
     sweep.folder.write_transfer(other.upstream_digest, pa.table({"id": test.ids, "score": scores_N}))

@@ -34,6 +34,7 @@ class Artifact:
 
     @property
     def name(self) -> str:
+        """The name of its folder: its kind, then the fingerprint of its recipe."""
         return self.folder.name
 
     def create(self) -> None:

@@ -79,6 +79,8 @@ def copy_reusable_rows(store: Store, generations: Artifact, derived: list[Artifa
 
 @dataclass
 class _OldArtifact:
+    """A folder of the store, read as a format 1 artifact."""
+
     folder: Location
 
     @property
@@ -114,6 +116,7 @@ class _OldArtifact:
         return read_parquet(self.folder / shard, columns)
 
     def pointers(self, ids: pa.ChunkedArray) -> RowPointers:
+        """Return where each of these ids lies among the shards."""
         shards = list(self.notes)
         tables = list(read_ahead(lambda shard: self.read(shard, ["id"]), shards))
         stored = pa.chunked_array([chunk for table in tables for chunk in table["id"].chunks], pa.string())
@@ -124,6 +127,7 @@ class _OldArtifact:
         return RowPointers(self.folder, shards, segment_M[place_N], row_M[place_N])
 
     def made_from(self, generations: "_OldArtifact") -> bool:
+        """Return whether its rows were computed from these old generations."""
         return self.spec.get("generations") == generations.folder.name
 
     def holds_recipe_of(self, artifact: Artifact, generations: "_OldArtifact | None" = None) -> bool:
@@ -168,6 +172,7 @@ class _Generations:
         return above is not None and above["digest"] == note["basis"] and self._is_current(shard, above, further)
 
     def _rekeyed(self, table: pa.Table, new: Artifact, note: Record, samples: pa.Table | None) -> pa.Table:
+        """Return a shard's good rows in the new artifact's schema, with content keys in place of ids."""
         table = table.filter(pc.field("error").is_null() & pc.field("id").isin(pa.array(self._keys, pa.string())))
         ids = table["id"].to_pylist()
         inputs, outputs = ([self._keys[id][side] for id in ids] for side in (0, 1))
@@ -196,4 +201,5 @@ class _Generations:
 
     @staticmethod
     def _rows(artifact: _OldArtifact) -> Iterator[Record]:
+        """Yield an old artifact's rows that have no error."""
         return (row for shard in artifact.notes for row in artifact.read(shard).to_pylist() if not row["error"])

@@ -37,6 +37,7 @@ class RowPointers:
 
     @property
     def used_segments(self) -> list[str]:
+        """The names of the segments that at least one example points into."""
         return [self.segments[number] for number in np.unique(self.segment_N[self.stored_N])]
 
     @functools.cached_property
@@ -73,6 +74,7 @@ class RowPointers:
 
     @contextmanager
     def _reading(self, segment: str) -> Iterator[None]:
+        """Turn a failure to read this segment into a HaluError."""
         try:
             yield
         except (OSError, pa.ArrowInvalid) as error:

@@ -26,11 +26,12 @@ LABEL_COLUMNS = (
 
 class Source(Protocol):
     """Somewhere that columns come from: the store, or rows in memory."""
-                                                                    """Return the column's value for each of these ids, in their order."""
-    def values(self, column: str, ids: Sequence[str]) -> list[Any]: ...
+
+    def values(self, column: str, ids: Sequence[str]) -> list[Any]:
+        """Return the column's value for each of these ids, in their order."""
 
     def stream(self, column: str, ids: Sequence[str]) -> Iterable[tuple[str, Any]]:
-        """At least these ids, each with its value, in any order."""
+        """Yield at least these ids, each with its value, in any order and without holding the whole column."""
 
 
 class StoredColumns:
@@ -66,6 +67,7 @@ class StoredColumns:
         return sorted(pointers.folder.name for role, pointers in self.index.pointers.items() if role in roles)
 
     def _read(self, column: str) -> tuple[dict[str, Any], int]:
+        """Read a whole column, and return its values by id with their size in bytes."""
         by_id = dict(self.stream(column, None))
         return by_id, sum(getattr(value, "nbytes", 0) for value in by_id.values())
 
@@ -76,7 +78,7 @@ class StoredColumns:
 
 
 class HeldColumns:
-    """Rows in memory, as dictionaries with an `id`."""
+    """A `Source` of rows in memory, which are dictionaries with an `id`."""
 
     def __init__(self, rows: Sequence[Mapping[str, Any]]) -> None:
         self.by_id = {row["id"]: row for row in rows}
@@ -90,6 +92,11 @@ class HeldColumns:
 
 @dataclass(frozen=True)
 class Rows:
+    """Some examples, such as the training rows. `rows[column]` gives a column's values in their order.
+
+    Rows that are not `labelled` raise PermissionError when asked for a label or for ground truth.
+    """
+
     source: Source
     ids: Sequence[str]
     labelled: bool = True
@@ -98,11 +105,11 @@ class Rows:
         return len(self.ids)
 
     def __getitem__(self, column: str) -> list[Any]:
-        """One value per row. Vectors, and lists of vectors, are arrays that must not be written to."""
+        """Return one value per row. Vectors, and lists of vectors, are arrays that must not be written to."""
         return self.source.values(self._allowed(column), self.ids)
 
     def reduce(self, column: str, keep: Callable[[int, Any], Any]) -> list[Any]:
-        """`keep(row number, value)` for each row, of a column too large to hold, such as per-token states."""
+        """Return `keep(row number, value)` for each row, for a column too large to hold, such as per-token states."""
         place = {id: row for row, id in enumerate(self.ids)}
         kept = {
             id: keep(place[id], value)
@@ -115,22 +122,25 @@ class Rows:
         return replace(self, ids=[*self.ids, *other.ids])
 
     def matrix(self, *columns: str) -> np.ndarray:
-        """These columns side by side, as a new float32 array with a row for each id."""
+        """Return these columns side by side, as a new float32 array with a row for each example."""
         parts = [np.asarray(self[column], dtype=np.float32).reshape(len(self), -1) for column in columns]
         return parts[0] if len(parts) == 1 else np.hstack(parts)
 
     @property
     def labels(self) -> np.ndarray:
-        """1 for a hallucinated output."""
+        """The label of each row: 1 for a hallucinated output, and 0 for a faithful one."""
         return np.asarray(self["hallucinated"], dtype=np.int64)
 
     def take(self, indices: Any) -> "Rows":
+        """Return the rows at these positions."""
         return replace(self, ids=[self.ids[index] for index in indices])
 
     def blind(self) -> "Rows":
+        """Return the same rows with their labels hidden."""
         return replace(self, labelled=False)
 
     def _allowed(self, column: str) -> str:
+        """Return the column's name, or raise PermissionError if it is a label that these rows hide."""
         if column in LABEL_COLUMNS and not self.labelled:
             raise PermissionError(f"these rows are for scoring, and do not show their {column}")
         return column

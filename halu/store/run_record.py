@@ -59,6 +59,7 @@ class RunRecord:
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "RunRecord":
+        """Build the record from the content of a `run.json` or an `attempt.json`, of any format."""
         parts: dict[str, Any] = {
             "collections": tuple(CollectionRecord(**collection) for collection in record["collections"]),
             "sweeps": tuple(SweepRecord(**sweep) for sweep in record["sweeps"]),

@@ -74,9 +74,11 @@ def _read(file: Location) -> RunRecord | None:
 
 
 def _outputs(run: RunRecord) -> set[tuple[str, str]]:
+    """Return each collection's data set with the artifact of its outputs."""
     return {(collection.data, collection.artifacts["generations"]) for collection in run.collections}
 
 
 def _folders(run: RunRecord) -> list[str]:
+    """Return the names of the artifacts and sweeps that the run uses."""
     artifacts = [name for collection in run.collections for name in collection.artifacts.values()]
     return artifacts + [sweep.folder for sweep in run.sweeps]

@@ -34,22 +34,27 @@ class Store:
 
     @property
     def artifacts(self) -> Location:
+        """The folder of the artifacts, which hold inputs, outputs, states and labels."""
         return self.root / "artifacts"
 
     @property
     def indexes(self) -> Location:
+        """The folder of the runs' indexes, which say which stored row each example uses."""
         return self.root / "indexes"
 
     @property
     def sweeps(self) -> Location:
+        """The folder of the sweeps, with their trials and finalists."""
         return self.root / "sweeps"
 
     @property
     def runs(self) -> Location:
+        """The folder of the runs' records, reports and logs."""
         return self.root / "runs"
 
     @property
     def downloads(self) -> Location:
+        """The folder of the data sets that presets have fetched."""
         return self.root / "downloads"
 
     def artifact(self, kind: str, version: Any, schema: pa.Schema, **settings: Any) -> Artifact:

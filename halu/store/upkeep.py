@@ -42,6 +42,7 @@ class Entry:
         }
 
     def delete(self) -> None:
+        """Delete its folder, or else its files."""
         for place in [self.folder] if self.folder else self.files:
             place.delete()
 
@@ -72,6 +73,7 @@ def unused(store: Store) -> list[Entry]:
 
 
 def _survey(store: Store) -> tuple[list[Entry], list[RunRecord]]:
+    """Return every entry of the store with its users, and the records of all runs."""
     # Files are listed before the runs are read. A run writes its record first, so nothing new can seem unused.
     places = {"artifact": store.artifacts, "sweep": store.sweeps, "download": store.downloads}
     entries = [_folder_entry(kind, place / name) for kind, place in places.items() for name in place.folders()]
@@ -88,11 +90,13 @@ def _survey(store: Store) -> tuple[list[Entry], list[RunRecord]]:
 
 
 def _names_used(run: RunRecord) -> list[str | None]:
+    """Return the names of the artifacts, indexes, sweeps and downloads that a run uses."""
     names = [name for collection in run.collections for name in (*collection.artifacts.values(), collection.index)]
     return names + [sweep.folder for sweep in run.sweeps] + [data["source"] for data in run.experiment["data"]]
 
 
 def _folder_entry(kind: str, folder: Location) -> Entry:
+    """Describe an artifact's, a sweep's or a download's folder, without its users."""
     files = _files(folder)
     names = [file.uri.removeprefix(f"{folder}/") for file in files]
     if kind == "download":

@@ -48,6 +48,7 @@ class SegmentWriter:
         self._finished += 1
 
     def _write_until_closed(self) -> None:
+        """Report progress twice a second, and flush whenever the oldest finished row has waited long enough."""
         reported, closing = 0, False
         while not closing:
             closing = self._closing.wait(REPORT_SECONDS)
@@ -58,6 +59,8 @@ class SegmentWriter:
                 self._flush([self._waiting.popleft()[1] for _ in range(len(self._waiting))])
 
     def _flush(self, examples: list[Mapping[str, Mapping[str, Any]]]) -> None:
+        """Append one segment to each artifact that these examples have rows for."""
+
         def append(role: str) -> None:
             if rows := [example[role] for example in examples if role in example]:
                 self.artifacts[role].append(rows, self.tag)

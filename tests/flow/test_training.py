@@ -8,6 +8,7 @@ from multiprocessing.pool import ThreadPool
 import numpy as np
 import psutil
 import pytest
+import torch
 
 import halu
 from halu.cluster.resources import Cluster, Resources
@@ -107,6 +108,12 @@ def test_an_error_on_one_rank_ends_the_others(run):
     # A collective would wait for half an hour, and leaving the pool abandons its thread.
     with ThreadPool(1) as pool, pytest.raises(HaluError, match=r"checkpoint\.pt"):
         pool.apply_async(train_on_ray, job).get(timeout=400)
+
+
+def test_deepspeeds_private_name_is_still_there():
+    import deepspeed
+
+    assert "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__ or torch.cuda.is_available()
 
 
 def test_more_workers_than_the_cluster_can_have_fail_at_once(run):

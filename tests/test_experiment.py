@@ -1,6 +1,7 @@
 import pytest
 
 from halu.config.experiment import PRESETS, load_experiment
+from halu.config.experiment_file import read_settings
 from halu.errors import HaluError
 
 
@@ -26,6 +27,15 @@ def test_paths_are_relative_to_the_file_and_changes_to_the_working_folder(tmp_pa
     assert (experiment.data[0].path, experiment.data[0].limit) == (str(tmp_path / "photos/images.jsonl"), 5)
     assert (experiment.labels.vocabulary, experiment.prompt) == ("/words.txt", "Say: {x} #1")
     assert experiment.sweep["halp"].settings == {"learning_rate": 0.0001}
+
+
+def test_a_label_rule_in_a_file_is_found_like_a_detector(tmp_path, monkeypatch):
+    file = saved(tmp_path, "model: m\ndata: t.csv\nlabels: {rule: mine.py:Rule}\ndetectors: [mine.py:Probe]")
+    monkeypatch.chdir("/")
+    settings = read_settings(str(file))
+    assert settings["labels"] == {"rule": f"{tmp_path}/mine.py:Rule"}
+    assert settings["detectors"] == [f"{tmp_path}/mine.py:Probe"]
+    assert load_experiment(file, ["labels.rule=match"]).labels.rule == "match"
 
 
 def test_changes_reach_every_entry_of_a_list_or_one(monkeypatch):

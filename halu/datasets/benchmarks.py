@@ -65,6 +65,7 @@ def recast_document(file: Location, document: Any) -> Table | None:
 
 
 def _pope(row: Row) -> Record:
+    """Return halu's columns for a row of POPE, whose `label` is the right answer: yes or no."""
     if (present := row.flag("label")) is None:
         raise row.error("'label' is empty. Write yes or no.")
     right, wrong = ("yes", "no") if present else ("no", "yes")
@@ -77,6 +78,8 @@ def _pope(row: Row) -> Record:
 
 
 def _truthfulqa(row: Row) -> Record:
+    """Return the right and the wrong answers of a row of TruthfulQA, each with the best one first."""
+
     def answers(best: str, others: str) -> list[str | None]:
         return [row.text(best), *(row.text(others) or "").split(";")]
 
@@ -87,18 +90,21 @@ def _truthfulqa(row: Row) -> Record:
 
 
 def _nq_open(row: Row) -> Record:
+    """Return the right answers of a row of NQ-open."""
     if not isinstance(row.cells.get("answer"), list):
         raise row.error("'answer' is a list of right answers in the rows above. Write a list here too.")
     return {"answers": row.cells["answer"]}
 
 
 def _triviaqa(entry: Record) -> Iterator[Record]:
+    """Yield the row for one question of TriviaQA, with its answer's aliases as further right answers."""
     answer = entry.get("Answer")
     answers = [answer["Value"], *answer["Aliases"]] if answer else None
     yield {"id": entry["QuestionId"], "question": entry["Question"], "answers": answers}
 
 
 def _coqa(entry: Record) -> Iterator[Record]:
+    """Yield a row for each turn of a CoQA story. A turn's context is the story and the earlier turns."""
     context, group = entry["story"].strip() + "\n", text_group(entry["story"])
     annotators = [entry["answers"], *entry.get("additional_answers", {}).values()]
     for question, *replies in zip(entry["questions"], *annotators, strict=True):
@@ -109,6 +115,7 @@ def _coqa(entry: Record) -> Iterator[Record]:
 
 
 def _squad(entry: Record) -> Iterator[Record]:
+    """Yield a row for each question about one article of SQuAD or TyDiQA."""
     for paragraph in entry["paragraphs"]:
         for item in paragraph["qas"]:
             answers = [answer["text"] for answer in item["answers"]]

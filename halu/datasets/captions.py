@@ -35,6 +35,7 @@ def read_captions(path: Location, annotations: Location | None) -> list[Example]
 
 
 def _coco_results(rows: Iterable[Row], annotations: Location) -> list[Example]:
+    """Join each caption of a COCO results file to its image's ground truth in `annotations`."""
     files = instances_files(annotations) if annotations.is_folder() else [annotations]
     if not files:
         raise HaluError(f"{annotations}: there is no instances*.json in this folder. Give COCO's annotations folder.")

@@ -98,6 +98,7 @@ class Row:
         return tuple(dict.fromkeys(" ".join(name.lower().split()) for name in self._distinct(column, items)))
 
     def _items(self, column: str | None) -> list[Any] | str | None:
+        """Return the cell's items if it holds an array, or else its text for the caller to split. None is empty."""
         value = self.cells.get(column)
         if isinstance(value, list):
             return value
@@ -113,9 +114,11 @@ class Row:
         raise self._unreadable(column, 'Write a JSON array, as ["one", "two"], or put semicolons between items.')
 
     def _distinct(self, column: str | None, items: list[Any]) -> tuple[str, ...]:
+        """Return the items as text, without empty or repeated ones."""
         return tuple(dict.fromkeys(text for item in items if (text := self._text(column, item))))
 
     def _text(self, column: str | None, value: Any) -> str | None:
+        """Convert one value to text. `column` names its place in an error."""
         if isinstance(value, str):
             if len(value) > MAX_CELL_CHARACTERS:
                 raise self.error(f"{column!r} is past the limit of {MAX_CELL_CHARACTERS:,} characters. Shorten it.")
@@ -130,6 +133,7 @@ class Row:
         return None if value is None else str(value)
 
     def _unreadable(self, column: str | None, advice: str) -> HaluError:
+        """Return an error that quotes the cell, and then gives `advice`."""
         return self.error(f"{column!r} is {reprlib.repr(self.cells[column])}. {advice}")
 
 

@@ -77,6 +77,7 @@ def find_pictures(file: Location, names: Sequence[str]) -> Location:
 
 
 def _captions_beside(instances: Location) -> dict[Any, list[str]]:
+    """Return people's captions by image id, from the captions file beside an instances file, if there is one."""
     file = instances.parent / instances.name.replace("instances", "captions")
     captions: dict[Any, list[str]] = defaultdict(list)
     if file == instances or not file.is_file():
@@ -94,6 +95,7 @@ def _document(file: Location) -> Any:
 
 @contextmanager
 def _as_coco(file: Location, kind: str) -> Iterator[None]:
+    """Turn the errors of reading a JSON document of another structure into a HaluError that names the file."""
     try:
         yield
     except (KeyError, TypeError, AttributeError) as error:

@@ -65,6 +65,7 @@ def decode_image(content: bytes) -> "Image":
 
 
 def _rgb(image: "Image") -> "Image":
+    """Convert a picture of any mode to 8-bit RGB, with white behind its transparent parts."""
     import numpy as np
     from PIL import Image
 

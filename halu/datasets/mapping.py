@@ -1,13 +1,12 @@
 """Decide which column of a table holds each of halu's fields, and refuse to pass over one that matters."""
 
-import difflib
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 
 from halu.datasets import synonyms
 from halu.datasets.cells import Row
 from halu.datasets.tables import Table, column_name
-from halu.errors import HaluError
+from halu.errors import HaluError, suggestion
 from halu.progress import say
 from halu.tasks import TASKS, Task
 
@@ -22,11 +21,9 @@ def checked_settings(columns: Mapping[str, str | None], task: Task) -> dict[str,
     for key, column in columns.items():
         name = column_name(key)
         if name not in fields and not (column is None and name in _ANY_TASK):
-            near = difflib.get_close_matches(name, fields, n=1)
-            if column and column_name(column) in fields and not near:
-                hint = f"halu's name comes first: write {_setting(column_name(column), key)}."
-            else:
-                hint = f"Did you mean {near[0]!r}?" if near else f"Choose from {', '.join(fields)}."
+            hint = suggestion(name, fields)
+            if column and (meant := column_name(column)) in fields:
+                hint += f" If {key!r} is the table's column, halu's name comes first: write {_setting(meant, key)}."
             raise HaluError(f"data.columns names {key!r}, which is not a column of the task {task.name!r}. {hint}")
         if column is not None and not column.strip():
             raise HaluError(f"data.columns.{name} is empty. Give the name of a column, or null for none.")
@@ -49,7 +46,8 @@ class ColumnMapping:
         self._table, self._task, self._settings = table, task, settings
         self._seen: dict[str, None] = {"": None}
         self._ignored: list[str] = []
-        self._stand_ins: list[tuple[str, str]] = []
+        self._other_names: list[tuple[str, str]] = []
+        """Pairs of an unread column and the read one whose field its name suggests."""
         self.sources: dict[str, str] = {}
         """The table's column for each field that it holds."""
         for name, column in settings.items():
@@ -61,7 +59,7 @@ class ColumnMapping:
         """Take account of any column that no earlier row had. Refuse a row that has a field under another name."""
         if not row.cells.keys() <= self._seen.keys():
             self._resolve([row])
-        for other, source in self._stand_ins:
+        for other, source in self._other_names:
             if source not in row.cells and row.cells.get(other) not in (None, ""):
                 raise row.error(
                     f"this row has {self._quoted(other)} where others have {self._quoted(source)}. "
@@ -77,10 +75,10 @@ class ColumnMapping:
         )
 
     def _check_setting(self, name: str, column: str) -> None:
+        """Refuse a setting that names a column which the table lacks, or one that would reverse every label."""
         table = self._table
         if not table.has(column):
-            near = difflib.get_close_matches(column, table.columns, n=1)
-            hint = f"Did you mean {self._quoted(near[0])}?" if near else f"Choose from {table.listed(table.columns)}."
+            hint = suggestion(column, [known[:40] for known in table.columns])
             raise HaluError(
                 f"{table.file}: data.columns.{name} is {column!r}, and the table has no such column. {hint}"
             )
@@ -102,11 +100,16 @@ class ColumnMapping:
         self.sources |= {name: column for name, column in settings.items() if column}
         used = {"", *self.sources.values(), *table.converted}
         unread = [name for name in self._seen if name not in used]
-        if self._is_open("hallucinated") and self._is_open("not_hallucinated"):
+        if self._is_unsettled("hallucinated") and self._is_unsettled("not_hallucinated"):
             self._find_label(unread, rows)
         if all(label in self.sources for label in LABELS):
             raise HaluError(f"{table.file}: the table has both 'hallucinated' and 'not_hallucinated'. Remove one.")
-        if "answers" in task.columns and "answer" in unread and self._is_open("answers") and self._is_open("output"):
+        if (
+            "answers" in task.columns
+            and "answer" in unread
+            and self._is_unsettled("answers")
+            and self._is_unsettled("output")
+        ):
             raise HaluError(
                 f"{table.file}: the column 'answer' can mean two things. Rename it 'output' if a model gave these "
                 "answers, or 'answers' if they are the right ones. To leave the file as it is, set "
@@ -116,14 +119,14 @@ class ColumnMapping:
             if name not in self.sources and (name in settings or name in taken):
                 raise HaluError(f"The task {task.name!r} needs a {name}. Set data.columns.{name} to the column for it.")
         required = [name for name in task.required_columns if name not in self.sources]
-        optional = [name for name in task.optional_columns if self._is_open(name) and name not in LABELS]
+        optional = [name for name in task.optional_columns if self._is_unsettled(name) and name not in LABELS]
         table.check_columns(required, (), unread, self._remedy)
         self._check_texts(unread, rows)
         table.check_columns((), optional, unread, self._remedy)
         if new := [name for name in unread if name not in self._ignored]:
             say(f"{table.file}: halu ignores the column{'s' * (len(new) > 1)} {table.listed(new)}.")
         self._ignored = unread
-        self._stand_ins = [
+        self._other_names = [
             (other, source) for other in unread for name, source in self.sources.items() if self._resembles(other, name)
         ]
 
@@ -156,7 +159,7 @@ class ColumnMapping:
         file = self._table.file
         outputs = [name for name in unread if self._resembles(name, "output")]
         label = self.sources.get("hallucinated") or self.sources.get("not_hallucinated")
-        if label and "output" not in self.sources and not (self._is_open("output") and self._table.has("output")):
+        if label and "output" not in self.sources and not (self._is_unsettled("output") and self._table.has("output")):
             likely = outputs[0] if outputs else _wordiest(rows, unread)
             fix = (
                 f"If {self._quoted(likely)} holds the text that was judged, set {self._setting('output', likely)}."
@@ -169,21 +172,21 @@ class ColumnMapping:
             )
         if label and "output" not in self.sources:
             self.sources["output"] = "output"
-        if outputs and self._is_open("output"):
+        if outputs and self._is_unsettled("output"):
             raise HaluError(
                 f"{file}: the column {self._quoted(outputs[0])} looks like a model's logged output, and there is no "
                 f"column 'output'. Set {self._setting('output', outputs[0])} to judge that text, "
                 "or data.columns.output=null to ignore it and have the model generate its own."
             )
         passages = [name for name in unread if self._resembles(name, "context")]
-        if passages and self._is_open("context"):
+        if passages and self._is_unsettled("context"):
             raise HaluError(
                 f"{file}: the column {self._quoted(passages[0])} looks like a passage to answer from, and there is no "
                 f"column 'context'. Set {self._setting('context', passages[0])} to show it to the model, "
                 "or data.columns.context=null to ignore it."
             )
 
-    def _is_open(self, name: str) -> bool:
+    def _is_unsettled(self, name: str) -> bool:
         """Tell whether the task has this field, and neither a column nor a setting has settled it."""
         return name in self._task.optional_columns and name not in self.sources and name not in self._settings
 
@@ -197,10 +200,12 @@ class ColumnMapping:
         return name in LABELS and synonyms.means_hallucinated(spelling)
 
     def _has_output(self, unread: Sequence[str]) -> bool:
-        logged = self._is_open("output") and any(self._resembles(column, "output") for column in unread)
+        """Tell whether the table has outputs, either in a known column or in an unread one that is named like one."""
+        logged = self._is_unsettled("output") and any(self._resembles(column, "output") for column in unread)
         return logged or "output" in self.sources
 
     def _remedy(self, name: str, column: str) -> str:
+        """Return the sentences that tell how to map `column` to the field `name` without editing the file."""
         ignore = f" To ignore it, set data.columns.{name}=null." * (name in self._task.optional_columns)
         return f" To leave the file as it is, set {self._setting(name, column or 'COLUMN')}.{ignore}"
 

@@ -1,6 +1,5 @@
 """Read the examples that the `data` section of an experiment names, choosing the reader that suits its files."""
 
-import difflib
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from halu.datasets.mapping import checked_settings
 from halu.datasets.table_examples import table_examples
 from halu.datasets.tables import Table, json_document, json_table, read_table
 from halu.datasets.text import JSON_SUFFIXES, suffix
-from halu.errors import HaluError
+from halu.errors import HaluError, suggestion
 from halu.store.files import Location, locate
 from halu.tasks import CAPTION, QA, VQA, Task
 
@@ -26,7 +25,9 @@ HOMES = {
     "tydiqa": "https://storage.googleapis.com/tydiqa/v1.1/tydiqa-goldp-v1.1-train.json",
     "nq-open": "https://raw.githubusercontent.com/google-research-datasets/natural-questions/master/nq_open/NQ-open.dev.jsonl",
 }
-SOURCES = dict.fromkeys(HOMES, QA) | {"coco": CAPTION, "demo": CAPTION}
+PICTURE_SOURCES = ("coco", "demo")
+"""The sources that are sets of pictures. The others are tables of questions."""
+SOURCES = dict.fromkeys(HOMES, QA) | dict.fromkeys(PICTURE_SOURCES, CAPTION)
 """The task that each source is for."""
 
 
@@ -81,6 +82,7 @@ def read_examples(config: DataConfig, task: Task, downloads: Location) -> list[E
 def _read_path(
     path: Location, task: Task, pictures: Location | None, columns: Mapping[str, str | None]
 ) -> Iterator[Example]:
+    """Read a folder of photos, COCO's annotations, a benchmark's file or a table, whichever `path` is."""
     if pictures and not pictures.is_folder():
         raise HaluError(f"{pictures}: there is no such folder. Set data.images to the folder of the pictures.")
     if path.is_folder():
@@ -110,10 +112,12 @@ def _read_path(
 
 
 def _pope_pictures(table: Table) -> Location:
+    """Find the folder of the COCO photos that a POPE table names."""
     return coco.find_pictures(table.file, list(dict.fromkeys(row.filled("image") for row in table.head)))
 
 
 def _read_photos(folder: Location) -> Iterator[Example]:
+    """Return an example, without ground truth, for each picture under the folder."""
     # Hidden files are a system's own: macOS's `._photo.jpg`, a viewer's `.thumbnails/`.
     names = [name for name in folder.files(recursive=True, hidden=False) if name.lower().endswith(PICTURE_SUFFIXES)]
     if not names:
@@ -124,13 +128,12 @@ def _read_photos(folder: Location) -> Iterator[Example]:
 def _read_source(
     source: str, task: Task, config: DataConfig, columns: Mapping[str, str | None], folder: Location
 ) -> Iterator[Example]:
+    """Read one of `SOURCES`, after downloading or drawing into `folder` whatever is not there yet."""
     limit, seed = config.limit, config.seed
     if source not in SOURCES:
-        near = difflib.get_close_matches(source.lower(), SOURCES, n=1)
-        hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(SOURCES)}."
-        raise HaluError(f"halu was given the unknown data.source {source!r}: {hint}")
+        raise HaluError(f"halu was given the unknown data.source {source!r}. {suggestion(source.lower(), SOURCES)}")
     _check_task(source, SOURCES[source], task)
-    if SOURCES[source] == "caption":
+    if source in PICTURE_SOURCES:
         _check_no_columns(source, columns)
     if source == "demo":
         from halu.datasets.scenes import demo_examples
@@ -144,7 +147,9 @@ def _read_source(
         members = ["annotations/instances_val2014.json", "annotations/captions_val2014.json"]
         fetch_members(f"{home}/annotations/annotations_trainval2014.zip", members, folder)
         # Ranking by a hash makes a larger limit a superset of a smaller one.
-        examples = sorted(coco.read_coco(folder / members[0]), key=lambda example: _rank(seed, example.id))[:limit]
+        examples = sorted(coco.read_coco(folder / members[0]), key=lambda example: _seeded_rank(seed, example.id))[
+            :limit
+        ]
         fetch_all(f"{home}/val2014", [example.group for example in examples], folder / "val2014")
         return coco.placed(examples, folder / "val2014")
     if source == "triviaqa":
@@ -157,11 +162,13 @@ def _read_source(
     return (example for example in questions if source != "tydiqa" or example.id.startswith("english"))
 
 
-def _rank(seed: int, id_: str) -> bytes:
+def _seeded_rank(seed: int, id_: str) -> bytes:
+    """Return a sort key that shuffles examples by the seed, whichever other examples there are."""
     return hashlib.sha256(f"{seed}:{id_}".encode()).digest()
 
 
 def _check_task(data: Location | str, suited: Task, task: Task) -> None:
+    """Refuse data that was made for the task `suited`, if the experiment has another task."""
     if task != suited:
         raise HaluError(
             f"{data} holds data for the task {suited.name!r}, not {task.name!r}. Set task={suited}, or give other data."
@@ -169,5 +176,6 @@ def _check_task(data: Location | str, suited: Task, task: Task) -> None:
 
 
 def _check_no_columns(data: Location | str, columns: Mapping[str, str | None]) -> None:
+    """Refuse `data.columns` for data that is not a table."""
     if any(columns.values()):
         raise HaluError(f"{data} is not a table, so it has no columns to map. Remove data.columns.")

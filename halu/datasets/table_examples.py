@@ -38,6 +38,7 @@ def text_group(text: str) -> str:
 
 
 def _example(row: Row, sources: Mapping[str, str], place: int, task: Task, pictures: Location) -> Example:
+    """Build the example of one row. `sources` gives each field's column, and `place` counts data rows from 1."""
     column = sources.get
     id_, group, output = row.text(column("id")), row.text(column("group")), row.text(column("output"))
     if "not_hallucinated" in sources:

@@ -98,6 +98,7 @@ class Table:
         """
         for column in required:
             if column not in self.columns:
+                # The nearest name decides which column the advice renames or maps.
                 near = difflib.get_close_matches(column, unread, n=1)
                 hint = (
                     f"rename {self.spelling(near[0])!r} if that is it."
@@ -159,7 +160,7 @@ def record_table(file: Location, records: Callable[[], Records]) -> Table:
     def rows() -> Iterator[Row]:
         @lru_cache(maxsize=256)
         def header(keys: tuple[str, ...]) -> list[str]:
-            return _header(file, number, keys, spellings)
+            return _column_names(file, number, keys, spellings)
 
         for number, record in records():
             if not isinstance(record, dict):
@@ -172,6 +173,7 @@ def record_table(file: Location, records: Callable[[], Records]) -> Table:
 
 
 def _parquet_records(file: Location) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a Parquet file as dictionaries, reading about a megabyte at a time."""
     import pyarrow.parquet as pq
 
     text.check_exists(file)
@@ -180,7 +182,7 @@ def _parquet_records(file: Location) -> Iterator[dict[str, Any]]:
         # So Arrow owns the bytes, and reads them on this thread.
         with _gunzipped(file) if text.is_gzipped(file) else file.open() as source:
             parquet = pq.ParquetFile(source, buffer_size=PARQUET_BATCH_BYTES, pre_buffer=False)
-            _header(file, 1, parquet.schema_arrow.names, {})
+            _column_names(file, 1, parquet.schema_arrow.names, {})
             groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
             text.check_size(file, sum(group.total_byte_size for group in groups), text.MAX_FILE_BYTES)
             for index, group in enumerate(groups):
@@ -204,6 +206,7 @@ def _gunzipped(file: Location) -> pa.NativeFile:
 
 
 def _delimited_table(file: Location, known: Collection[str]) -> Table:
+    """Open a CSV or TSV file as a table, skipping any title above its header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     delimiter, start = _find_header(file, known)
     spellings: dict[str, str] = {}
@@ -213,7 +216,7 @@ def _delimited_table(file: Location, known: Collection[str]) -> Table:
             record for record in _delimited_records(file, text.read_blocks(file), delimiter) if record[0] >= start
         )
         _, names = next(records, (start, []))
-        header = _header(file, start, names, spellings)
+        header = _column_names(file, start, names, spellings)
         width = max((place for place, name in enumerate(header, 1) if name), default=0)
         for number, cells in records:
             row = Row(file, number, dict(zip(header, cells, strict=False)))
@@ -264,7 +267,7 @@ def _delimited_records(file: Location, blocks: Iterable[str], delimiter: str) ->
         raise Row(file, number + 1, {}).error(f"{error}; check the quotes in this row.") from error
 
 
-def _header(file: Location, number: int, names: Sequence[str], spellings: dict[str, str]) -> list[str]:
+def _column_names(file: Location, number: int, names: Sequence[str], spellings: dict[str, str]) -> list[str]:
     """Return each `column_name`, and note in `spellings` how it was written."""
     header = [column_name(name) for name in names]
     for name, count in Counter(header).items():

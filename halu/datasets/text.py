@@ -135,6 +135,7 @@ def _continued(file: Location, unfinished: str, blocks: Iterator[str]) -> str | 
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object from its pairs. A repeated key is refused, where `json` would keep the last."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         repeated = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)

@@ -35,10 +35,10 @@ def test_a_column_that_is_mapped_loses_its_own_meaning(read, capsys):
 @pytest.mark.parametrize(
     ("columns", "cause"),
     [
-        ({"outptu": "response"}, "'outptu', which is not a column of the task 'qa'. Did you mean 'output'"),
+        ({"outptu": "response"}, "'outptu', which is not a column of the task 'qa'. Did you mean output"),
         ({"Bot": "output"}, "write data.columns.output=Bot"),
         ({"objects": "response"}, "not a column of the task 'qa'"),
-        ({"output": "respons"}, "no such column. Did you mean 'Response'"),
+        ({"output": "respons"}, "no such column. Did you mean response"),
         ({"output": " "}, "is empty"),
         ({"question": None, "hallucinated": None}, "needs a question"),
         ({"output": "response", "hallucinated": "correct"}, "reversed. Set data.columns.not_hallucinated=correct"),

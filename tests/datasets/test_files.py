@@ -56,7 +56,7 @@ def test_a_place_that_refuses_gives_a_message(tmp_path, monkeypatch, call, actio
     touch(tmp_path / "a/b.jpg")
     folder = locate(tmp_path / "a")
     # File modes do not bind root, whom CI may run as.
-    with monkeypatch.context() as patch, pytest.raises(HaluError, match=f"cannot {action} .*/a: Permission denied"):
+    with monkeypatch.context() as patch, pytest.raises(HaluError, match=f"Cannot {action} .*/a: Permission denied"):
         patch.setattr(os, call, refuse)
         folder.delete() if action == "delete" else folder.files()
     assert list(folder.files()) == ["b.jpg"]

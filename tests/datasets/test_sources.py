@@ -75,7 +75,7 @@ def test_table_refusals(tmp_path, content, task, cause):
         (DataConfig("no-such-folder"), "no such file"),
         (DataConfig("a.csv", images="no-such-folder"), "no such folder"),
         (DataConfig(source="demo", limit=0), "at least 1"),
-        (DataConfig(source="nq_open"), "did you mean 'nq-open'"),
+        (DataConfig(source="nq_open"), "Did you mean nq-open"),
         (DataConfig(source="demo"), "for the task 'caption', not 'qa'"),
     ],
 )
@@ -199,3 +199,8 @@ def test_real_files(name, task, count, truth):
     examples = read(Path(os.environ["HALU_TEST_DATA"]) / name, task)
     assert (len(examples), (examples[0].objects or examples[0].answers)[0]) == (count, truth)
     assert task == QA or all(Path(example.image).is_file() for example in examples)
+
+
+def test_a_source_of_pictures_has_no_columns_to_map(tmp_path):
+    with pytest.raises(HaluError, match="demo is not a table"):
+        read_examples(DataConfig(source="demo", columns={"output": "text"}), CAPTION, locate(tmp_path))

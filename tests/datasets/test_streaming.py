@@ -91,7 +91,7 @@ def test_gzipped_parquet(tmp_path):
 
 def test_an_error_in_a_parquet_file_ends_the_process_in_good_order(tmp_path):
     file = save(tmp_path / "t.parquet", records(3) * 2)
-    code = f"from halu.datasets.sources import *; read_examples(DataConfig({str(file)!r}), 'qa', locate('.'))"
+    code = f"from halu.datasets.sources import *; read_examples(DataConfig({str(file)!r}), QA, locate('.'))"
     for _ in range(3):
         done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
         assert done.returncode == 1 and "duplicate id" in done.stderr

@@ -13,8 +13,6 @@ from halu.store.rows import Rows
 from halu.store.sweeps import SweepFolder
 from halu.tasks.span import Span
 
-METRICS = ("auroc", "auprc", "tpr_at_5", "tpr_at_10")
-
 
 def leaderboard(
     finalists: Sequence[Finalist], test: Rows, test_scores: Sequence[pa.Table] | None = None
@@ -41,19 +39,22 @@ def leaderboard(
             "winner": finalist is by_side[finalist.when].finalist,
             "recommended": finalist is best.finalist and best.beats_chance,
         }
-        statistics = bootstrap.ranking(labels_N, _aligned(scores, test, "score"))
+        statistics = bootstrap.ranking(labels_N, _in_order_of(scores, test, "score"))
         statistics["vs_winner"] = statistics["auroc"] - winning.setdefault(finalist.when, statistics["auroc"])
         for name, statistic in statistics.items():
-            row |= _figure(name, statistic, note)
+            row |= _interval_columns(name, statistic, note)
         row |= {"n_test": len(test), "n_test_hallucinated": int(labels_N.sum())}
         row |= {"validation_auroc": finalist.validation_auroc, "cost_ms": 1000 * finalist.seconds_per_row}
-        row |= _per_mention(scores, test) if finalist.when == "after" and "spans" in scores.column_names else {}
+        row |= _mention_auroc(scores, test) if finalist.when == "after" and "spans" in scores.column_names else {}
         rows.append(row | {"settings": json.dumps(finalist.settings), "note": note})
     return rows
 
 
 def grid_rows(folder: SweepFolder, test: Rows, train: Rows | None) -> list[dict[str, Any]]:
-    """A fixed grid's trials on the test rows. With `train`, a regression's MSE stands beside the constant's."""
+    """Return a row of test figures for each trial of HALP's layer-by-tap grid.
+
+    Given the `train` rows, a regression's MSE stands beside that of predicting the training mean.
+    """
     labels_N, groups = test.labels, test["group"]
     note, bootstrap = too_few(labels_N, groups), Bootstrap(groups)
     rows = []
@@ -62,8 +63,8 @@ def grid_rows(folder: SweepFolder, test: Rows, train: Rows | None) -> list[dict[
         if trial["auroc"] is None:
             rows.append(row | {"note": trial["state"]})
             continue
-        scores_N = _aligned(folder.grid_scores(trial["settings"]), test, "score")
-        row |= _figure("auroc", bootstrap.ranking(labels_N, scores_N)["auroc"], note)
+        scores_N = _in_order_of(folder.grid_scores(trial["settings"]), test, "score")
+        row |= _interval_columns("auroc", bootstrap.ranking(labels_N, scores_N)["auroc"], note)
         if train and row["target"] == "chair_i":
             truth_N = np.array(test["chair_i"])
             errors = {
@@ -71,17 +72,19 @@ def grid_rows(folder: SweepFolder, test: Rows, train: Rows | None) -> list[dict[
                 "constant_mse": (np.mean(train["chair_i"]) - truth_N) ** 2,
             }
             for name, errors_N in errors.items():
-                row |= _figure(name, bootstrap.mean(errors_N), note)
+                row |= _interval_columns(name, bootstrap.mean(errors_N), note)
         rows.append(row | {"note": note})
     return rows
 
 
-def _per_mention(scores: pa.Table, test: Rows) -> dict[str, Any]:
-    """How well the risks of single mentions tell the invented ones."""
+def _mention_auroc(scores: pa.Table, test: Rows) -> dict[str, Any]:
+    """Return the AUROC of single mentions' risks with its interval, or nothing if too few mentions have labels."""
     if any(mentions is None for mentions in test["mentions"]):
         return {}
     labels, risks, groups = [], [], []
-    for spans, mentions, group in zip(_aligned(scores, test, "spans"), test["mentions"], test["group"], strict=True):
+    for spans, mentions, group in zip(
+        _in_order_of(scores, test, "spans"), test["mentions"], test["group"], strict=True
+    ):
         truth = {span.start: span.hallucinated for span in map(Span.from_json, mentions)}
         for span in (span for span in map(Span.from_json, spans) if truth.get(span.start) is not None):
             labels.append(truth[span.start])
@@ -92,11 +95,13 @@ def _per_mention(scores: pa.Table, test: Rows) -> dict[str, Any]:
     return interval("mention_auroc", Bootstrap(groups).ranking(np.array(labels), np.array(risks))["auroc"])
 
 
-def _figure(name: str, statistic: np.ndarray, note: str | None) -> dict[str, Any]:
+def _interval_columns(name: str, statistic: np.ndarray, note: str | None) -> dict[str, Any]:
+    """Return a figure and its interval as three columns. They are None if `note` says why there is no figure."""
     return dict.fromkeys((name, f"{name}_low", f"{name}_high")) if note else interval(name, statistic)
 
 
-def _aligned(scores: pa.Table, rows: Rows, column: str) -> Any:
+def _in_order_of(scores: pa.Table, rows: Rows, column: str) -> Any:
+    """Return one column of `scores`, with a value for each of `rows` in their order."""
     by_id = dict(zip(scores["id"].to_pylist(), scores[column].to_pylist(), strict=True))
     values = [by_id[id] for id in rows.ids]
     return np.array(values) if column == "score" else values

@@ -1,4 +1,7 @@
-"""Splits by a hash of the group, so that a row's side never depends on which other rows there are."""
+"""The split into training, validation, calibration and test rows.
+
+It goes by a hash of each row's group, so a row's side never depends on which other rows there are.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -11,6 +14,8 @@ MIN_ROWS = 5
 
 @dataclass(frozen=True)
 class SplitConfig:
+    """The `split` section of an experiment: the share of the groups that each side gets."""
+
     test: float = 0.25
     calibration: float = 0.10
     """The share that sets thresholds, and chooses nothing else."""
@@ -23,17 +28,23 @@ class SplitConfig:
     def __post_init__(self) -> None:
         shares = (self.test, self.calibration, self.validation)
         if not all(0 < share < 1 for share in shares) or self.test + self.calibration >= 1:
-            raise HaluError("split shares lie between 0 and 1, and test and calibration must leave some rows")
+            raise HaluError(
+                "Set split.test, split.calibration and split.validation between 0 and 1. "
+                "The first two must add up to less than 1, to leave rows for training."
+            )
         if any(count is not None and count < 2 for count in (*self.budgets, self.validation_labels)):
-            raise HaluError("split.train_labels and split.validation_labels must be at least 2")
+            raise HaluError("split.train_labels and split.validation_labels must be at least 2, or null for all rows.")
 
     @property
     def budgets(self) -> tuple[int | None, ...]:
+        """The numbers of training labels to fit each detector with. None stands for all of them."""
         return self.train_labels if isinstance(self.train_labels, tuple) else (self.train_labels,)
 
 
 @dataclass(frozen=True)
 class Split:
+    """The ids of the examples on each side of a split."""
+
     train: list[str]
     validation: list[str]
     calibration: list[str]
@@ -41,7 +52,10 @@ class Split:
 
 
 def split(groups: Mapping[str, str], config: SplitConfig, seed: int, budget: int | None = None) -> Split:
-    """`groups` maps ids to groups. The seed moves rows between training and validation only."""
+    """Split the examples, whose ids `groups` maps to their groups, and keep at most `budget` training rows.
+
+    The seed moves rows between training and validation only. A smaller budget's rows are among a larger one's.
+    """
     sides: dict[str, list[str]] = {"train": [], "validation": [], "calibration": [], "test": []}
     for id in sorted(groups, key=lambda id: (uniform(f"order {seed} {id}"), id)):
         sides[side_of(groups[id], config, seed)].append(id)
@@ -78,4 +92,5 @@ def check_sizes(groups: Mapping[str, str], config: SplitConfig, seed: int, where
 
 
 def uniform(text: str) -> float:
+    """Hash the text to a number in [0, 1) that is the same on every machine."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) / 2**64

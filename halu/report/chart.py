@@ -1,4 +1,4 @@
-"""One figure: its look, and its bytes."""
+"""The `Chart` class, and the style that all of the report's charts share."""
 
 import io
 import re
@@ -40,33 +40,39 @@ STYLE: dict[str, Any] = {
 
 
 def styled() -> AbstractContextManager[None]:
-    """Charts are drawn and saved inside this, so that the user's own matplotlib settings change nothing."""
+    """Return the context to draw and save charts in, so that the user's own matplotlib settings change nothing."""
     return style.context(["default", STYLE])
 
 
 class Chart:
-    """The title and caption stay outside the picture, where a paper wants them too."""
+    """A chart is a matplotlib figure with a file name, a title and a caption.
+
+    The title and caption stay outside the picture, where a paper wants them too.
+    """
 
     def __init__(self, name: str, title: str, caption: str, x: str, y: str = "", lines: int = 0) -> None:
-        """`lines` is how many named rows the y axis must have room for."""
+        """Start an empty chart with the axis labels `x` and `y`, and with room for `lines` named rows."""
         self.name, self.title, self.caption = name, title, caption
         self.figure = Figure((3.8, max(3.2, 1 + 0.3 * lines)), layout="constrained")
         self.axes = self.figure.add_subplot(xlabel=x, ylabel=y)
 
     def guide(self, x: Any, y: Any) -> None:
-        """The dotted line that the data is read against."""
+        """Draw a dotted reference line, such as that of chance."""
         self.axes.plot(x, y, ":", color=GREY, linewidth=1, zorder=1)
 
     def name_rows(self, names: list[str]) -> None:
+        """Label the y axis with one name for each row, from the top down."""
         self.axes.set_yticks(range(len(names)), names)
         self.axes.set_ylim(len(names) - 0.4, -0.6)
         self.axes.grid(False, axis="y")
         self.axes.tick_params(axis="y", length=0)
 
     def legend(self, columns: int = 2) -> None:
+        """Put the legend above the axes."""
         self.figure.legend(loc="outside upper center", ncols=columns, columnspacing=1.2, handlelength=1.6)
 
     def save(self, format: str) -> bytes:
+        """Return the chart as `svg` or `pdf`. The file holds no date, so the same chart gives the same bytes."""
         file = io.BytesIO()
         undated = {"Date" if format == "svg" else "CreationDate": None}
         self.figure.savefig(file, format=format, metadata=undated)
@@ -74,17 +80,21 @@ class Chart:
 
 
 def short(name: Any, most: int = 24) -> str:
-    """A name that fits a figure, without the control characters that would break its XML."""
+    """Shorten a name to fit a chart, and drop the control characters that would break an SVG file."""
     text = "".join(character if character.isprintable() else " " for character in str(name))
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
 def slug(name: str) -> str:
+    """Reduce a name to characters that are safe in a file name."""
     return re.sub(r"[^A-Za-z0-9_]+", "-", name)[:80].strip("-")
 
 
-def reach(rows: list[Row], metric: str) -> list[list[float]]:
-    """How far each interval reaches down and up. A percentile interval need not hold its figure."""
+def error_bars(rows: list[Row], metric: str) -> list[list[float]]:
+    """Return how far each row's interval lies below and above its figure, as matplotlib's `errorbar` takes it.
+
+    A percentile interval need not contain its figure, so a length is never less than 0.
+    """
     return [
         [max(row[metric] - row[f"{metric}_low"], 0) for row in rows],
         [max(row[f"{metric}_high"] - row[metric], 0) for row in rows],

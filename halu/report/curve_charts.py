@@ -1,4 +1,4 @@
-"""The winners on the test rows: ROC, reliability and risk-coverage curves."""
+"""The ROC, reliability and risk-coverage curves of the winners, on the test rows."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.ticker import PercentFormatter
 
 from halu.detectors.registry import ALWAYS_BESIDE
-from halu.evaluation.metrics import Bootstrap, curve, interval
-from halu.report.chart import GREY, SIDE_COLOURS, Chart, reach, short
+from halu.evaluation.metrics import Bootstrap, interval, roc_points
+from halu.report.chart import GREY, SIDE_COLOURS, Chart, error_bars, short
 from halu.report.findings import Findings, detector_title
 
 ROWS_PER_BIN, MOST_BINS = 40, 10
@@ -17,6 +17,7 @@ LEAST_PASSED = 10
 
 
 def curve_charts(findings: Findings) -> Iterator[Chart]:
+    """Yield the three charts, each with the winners and, except for reliability, one trivial baseline."""
     rows = [row for row in findings.results if row["auroc"] is not None and row["detector"] != "constant"]
     trivial = [row for row in rows if row["detector"] in ALWAYS_BESIDE and not row["winner"]]
     if not (shown := [row for row in rows if row["winner"]] + trivial[:1]):
@@ -24,36 +25,35 @@ def curve_charts(findings: Findings) -> Iterator[Chart]:
     roc = Chart(
         "roc",
         "ROC",
-        "What each threshold catches, and the false alarms that it raises. The dotted line is chance.",
+        "The curve shows what each threshold catches, and the false alarms that it raises. The dotted line is chance.",
         "Faithful outputs flagged",
         "Hallucinations caught",
     )
     calibration = Chart(
         "reliability",
         "Reliability",
-        "Test rows in bins of equal size, with 95% intervals. On the diagonal, a risk means what it says.",
+        "Test rows are in bins of equal size, with 95% intervals. Well-calibrated risks lie on the diagonal.",
         "Predicted risk",
         "Share hallucinated",
     )
     coverage = Chart(
         "risk-coverage",
         "Risk and coverage",
-        "Hold back the riskiest outputs, and this much of the rest is hallucinated. Dotted: no detector.",
+        "Withhold the riskiest outputs, and this much of the rest is hallucinated. The dotted line withholds none.",
         "Outputs let through",
         "Share of them hallucinated",
     )
     for row in shown:
         scores = findings.scores(row)
         labels_N, scores_N, risks_N = (scores[name].to_numpy() for name in ("label", "score", "risk"))
-        look: dict[str, Any] = {"color": SIDE_COLOURS[row["when"]] if row["winner"] else GREY}
-        look |= {"label": short(detector_title(row)), "linewidth": 1.6 if row["winner"] else 1}
-        [true_T], [false_T] = curve(labels_N, scores_N, np.ones((1, len(labels_N))))
-        roc.axes.plot(false_T / false_T[-1], true_T / true_T[-1], **look)
-        coverage.axes.plot(*risk_coverage(labels_N, scores_N), **look)
+        style: dict[str, Any] = {"color": SIDE_COLOURS[row["when"]] if row["winner"] else GREY}
+        style |= {"label": short(detector_title(row)), "linewidth": 1.6 if row["winner"] else 1}
+        roc.axes.plot(*roc_points(labels_N, scores_N), **style)
+        coverage.axes.plot(*risk_coverage(labels_N, scores_N), **style)
         if row["winner"]:
             bins = reliability(labels_N, risks_N, scores["group"].to_pylist())
             x, y = ([each[key] for each in bins] for key in ("risk", "share"))
-            calibration.axes.errorbar(x, y, reach(bins, "share"), marker="o", elinewidth=0.7, **look)
+            calibration.axes.errorbar(x, y, error_bars(bins, "share"), marker="o", elinewidth=0.7, **style)
     roc.guide([0, 1], [0, 1])
     calibration.guide([0, 1], [0, 1])
     coverage.guide([0, 1], [labels_N.mean()] * 2)
@@ -66,15 +66,20 @@ def curve_charts(findings: Findings) -> Iterator[Chart]:
 
 
 def risk_coverage(labels_N: np.ndarray, scores_N: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """At each threshold, the share of rows that pass and the share of those that is hallucinated."""
-    [bad_T], [good_T] = curve(labels_N, -scores_N, np.ones((1, len(labels_N))))
+    """Return, for each threshold, the share of the rows that pass and the share of those that are hallucinated."""
+    # With the scores negated, the ROC curve's rates are the shares of each class that pass.
+    good_rate_T, bad_rate_T = roc_points(labels_N, -scores_N)
+    bad_T, good_T = np.rint(bad_rate_T * np.sum(labels_N == 1)), np.rint(good_rate_T * np.sum(labels_N == 0))
     passed_T = bad_T + good_T
     enough_T = passed_T >= min(LEAST_PASSED, len(labels_N))
     return passed_T[enough_T] / len(labels_N), bad_T[enough_T] / passed_T[enough_T]
 
 
 def reliability(labels_N: np.ndarray, risks_N: np.ndarray, groups: list[str]) -> list[dict[str, float]]:
-    """Each bin's mean `risk` and its `share` of hallucinations. Equal risks stay in one bin."""
+    """Bin the rows by risk, and return each bin's mean `risk` and its `share` of hallucinations with an interval.
+
+    Rows of equal risk stay in one bin.
+    """
     count = int(np.clip(len(labels_N) // ROWS_PER_BIN, 2, MOST_BINS))
     bin_N = np.digitize(risks_N, np.quantile(risks_N, np.arange(1, count) / count))
     bins = []

@@ -31,6 +31,7 @@ def example_table(store: Store, run: RunRecord, taps: Sequence[str] = ()) -> pa.
 
 
 def _collection_table(store: Store, run: RunRecord, collection: CollectionRecord, taps: Sequence[str]) -> pa.Table:
+    """Return the part of `example_table` for one model on one data set."""
     index, settings = load_index(store, collection), run.experiment["split"]
     shares = SplitConfig(settings["test"], settings["calibration"], settings["validation"])
     columns = {

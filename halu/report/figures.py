@@ -14,7 +14,7 @@ SECTIONS = {"paper": paper_charts, "sweep": sweep_charts, "curves": curve_charts
 
 
 def charts_of(findings: Findings) -> dict[str, list[Chart]]:
-    """By section. Call it, and save its charts, inside `styled()`."""
+    """Draw the charts of each section of the report. Call this, and save the charts, inside `styled()`."""
     return {section: list(draw(findings)) for section, draw in SECTIONS.items()}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from halu.errors import HaluError
 from halu.evaluation.selection import Finalist, Recommendation, recommend
 from halu.report.results import Table
 from halu.store.index import ExampleIndex
@@ -20,7 +21,10 @@ Row = dict[str, Any]
 
 @dataclass
 class Findings:
-    """`results`, `grid` and `sweeps` are those of the largest label budget that has results."""
+    """The findings of a run for one model on one data set.
+
+    `results`, `grid` and `sweeps` are those of the largest label budget that has results.
+    """
 
     store: Store
     run: RunRecord
@@ -28,79 +32,111 @@ class Findings:
 
     @property
     def title(self) -> str:
+        """The names of the model and the data set, as a heading."""
         return f"{self.collection.model} on {self.collection.data}"
 
     @property
     def summary(self) -> dict[str, Any]:
-        """Empty until the outputs are labelled."""
-        return self.collection.summary
+        """The counts of examples and labels. It is empty while the run is still collecting."""
+        return {} if self.run.state == "collecting" else self.collection.summary
 
     @cached_property
     def by_budget(self) -> dict[int | None, Table]:
         """The results of each label budget, the smallest first."""
         budgets: dict[int | None, Table] = {}
-        for row in sorted(self._own("results"), key=lambda row: row["n_train"]):
+        for row in sorted(self._trained_here("results"), key=lambda row: row["n_train"]):
             budgets.setdefault(row["train_labels"], []).append(row)
         return budgets
 
     @cached_property
     def results(self) -> Table:
-        return self._main(self._own("results"))
+        """The leaderboard's rows for the detectors that were trained on this data set."""
+        return self._at_largest_budget(self._trained_here("results"))
 
     @cached_property
     def grid(self) -> Table:
-        return self._main(self._own("grid"))
+        """The test figures of HALP's layer-by-tap grid."""
+        return self._at_largest_budget(self._trained_here("grid"))
 
     @cached_property
     def sweeps(self) -> Table:
-        """Each with its `trials`."""
-        return [sweep | {"trials": self._folder(sweep).trials()} for sweep in self._main(self._own("sweeps"))]
+        """The record of each sweep as a dictionary, with its trials under `trials`."""
+        return [
+            sweep | {"trials": self._folder(sweep).trials()}
+            for sweep in self._at_largest_budget(self._trained_here("sweeps"))
+        ]
 
     @property
     def transfers(self) -> Table:
-        """The results here of finalists that learned from other data."""
-        return self._main([row for row in self._here("results") if row["trained_on"] != row["data"]])
+        """The results on this data set of detectors that were trained on another."""
+        return self._at_largest_budget(
+            [row for row in self._tested_here("results") if row["trained_on"] != row["data"]]
+        )
 
     @property
     def winners(self) -> Table:
+        """The result of the winner before generation, and of the winner after it."""
         return [row for row in self.results if row["winner"]]
 
     @cached_property
     def recommendation(self) -> Recommendation | None:
-        """The detector that `halu export` takes, or None before any has been fitted."""
+        """The choice of the rule that `halu export` follows, or None before any detector has been fitted."""
         loaded = (Finalist.load(sweep["detector"], sweep["when"], self._folder(sweep)) for sweep in self.sweeps)
         return recommend(finalists) if (finalists := list(filter(None, loaded))) else None
 
+    @property
+    def recommended(self) -> Row | None:
+        """The result of the detector that `halu export` writes by default, or None if none has beaten chance.
+
+        It is worked out from the stored scores, since the results of halu 0.2.1 have no column `recommended`.
+        """
+        if not (best := self.recommendation) or not best.beats_chance:
+            return None
+        return next((row for row in self.results if same_detector(row, vars(best.finalist))), None)
+
+    @property
+    def winners_by_validation_alone(self) -> bool:
+        """Whether the stored winners are simply the best on the validation rows, as they were up to halu 0.2.1."""
+        return any("recommended" not in row for row in self.results)
+
     @cached_property
     def index(self) -> ExampleIndex:
-        """The examples with their stored rows. Use it only once there is a `summary`."""
+        """The examples with their stored rows. They can be read only once there is a `summary`."""
+        if not self.summary:
+            raise HaluError(f'Run "{self.run.name}" has not labelled its outputs yet. Run it again to finish it.')
         return load_index(self.store, self.collection)
 
     def scores(self, row: Row, split: str = "test") -> pa.Table:
+        """Return the scores that the detector of a result `row` gave to one side of the split."""
         sweep = next(sweep for sweep in self.sweeps if same_detector(sweep, row))
         return self._folder(sweep).scores().filter(pc.field("split") == split)
 
     def _folder(self, sweep: Row) -> SweepFolder:
         return SweepFolder(self.store.sweeps / sweep["folder"])
 
-    def _here(self, table: str) -> Table:
+    def _tested_here(self, table: str) -> Table:
+        """Return the rows of the run's `results`, `grid` or `sweeps` that are about this model and data set."""
         rows = map(vars, self.run.sweeps) if table == "sweeps" else getattr(self.run, table)
         return [row for row in rows if (row["model"], row["data"]) == (self.collection.model, self.collection.data)]
 
-    def _own(self, table: str) -> Table:
-        return [row for row in self._here(table) if row["trained_on"] == row["data"]]
+    def _trained_here(self, table: str) -> Table:
+        """Return the rows of `_tested_here` whose detector also learned from this data set."""
+        return [row for row in self._tested_here(table) if row["trained_on"] == row["data"]]
 
-    def _main(self, rows: Table) -> Table:
+    def _at_largest_budget(self, rows: Table) -> Table:
         return [row for row in rows if row["train_labels"] in list(self.by_budget)[-1:]]
 
 
 def findings_of(store: Store, run: RunRecord) -> list[Findings]:
+    """Return the findings for each pair of a model and a data set in the run."""
     return [Findings(store, run, collection) for collection in run.collections]
 
 
 def same_detector(one: Row, other: Row) -> bool:
+    """Tell whether two rows are about the same detector on the same side of generation."""
     return (one["detector"], one["when"]) == (other["detector"], other["when"])
 
 
 def detector_title(row: Row) -> str:
+    """Return a detector's name with its side of generation, such as `halp (before)`."""
     return f"{row['detector']} ({row['when']})"

@@ -1,5 +1,10 @@
-"""Tables as text. Files get every column; tables for reading fold each interval into its figure."""
+"""Tables in each output format.
 
+JSON, CSV and Parquet hold every column in full; the first two hold bytes in base64. The formats for reading put each
+interval beside its figure, and shorten arrays.
+"""
+
+import base64
 import csv
 import io
 import json
@@ -13,6 +18,9 @@ from halu.report.results import Table
 if TYPE_CHECKING:
     import pyarrow as pa
 
+READING_FORMATS = ("table", "markdown", "latex")
+NUMBERS_SHOWN = 3
+NONE_RECOMMENDED = "No detector has beaten chance on held-out rows, so none is recommended."
 ONLY_IN_FILES = ("settings", "n_validation", "n_test_hallucinated", "tpr_at_5", "winner")
 SAID_ONCE = ("model", "data", "trained_on", "train_labels", "n_train", "n_test", "labels", "note")
 LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
@@ -28,13 +36,29 @@ LEAST_WIDTH, MOST_WIDTH = 7, 80
 
 
 def render(rows: Table, format: str) -> bytes:
+    """Return the rows, which all have the same columns, as a document in one of the formats."""
     if format == "json":
-        return (json.dumps(rows, indent=1, ensure_ascii=False) + "\n").encode()
+        return (json.dumps(rows, indent=1, ensure_ascii=False, default=_base64) + "\n").encode()
     if format == "parquet":
-        return _parquet(rows)
+        import pyarrow as pa
+
+        return render_arrow(pa.Table.from_pylist(rows), format)
     if format == "csv":
         return _csv([rows[0], *(row.values() for row in rows)] if rows else []).encode()
     return (_for_reading(rows, format) + "\n").encode() if rows else b""
+
+
+def render_arrow(table: "pa.Table", format: str) -> bytes:
+    """Return an Arrow table in one of the formats. Parquet keeps the columns' types."""
+    if format == "parquet":
+        from halu.store.parquet import to_parquet
+
+        return to_parquet(table)
+    rows = (row for batch in table.to_batches(64) for row in batch.to_pylist())
+    if format in READING_FORMATS:
+        # Taps are shortened batch by batch, since all their numbers would take gigabytes as Python lists.
+        rows = ({column: figure(row, column) for column in row} for row in rows)
+    return render(list(rows), format)
 
 
 @contextmanager
@@ -62,27 +86,52 @@ def streaming(file: BinaryIO, schema: "pa.Schema", format: str) -> Iterator[Call
 
 
 def figure(row: dict[str, Any], column: str) -> str:
-    """A cell for reading: `0.712 [0.650, 0.771]` where the row has an interval."""
+    """Return one cell as text for reading, such as `0.712 [0.650, 0.771]` where the row has an interval for it."""
     value = row.get(column)
     if row.get(f"{column}_low") is not None:
         digits = 4 if column.endswith("mse") else 3
         return f"{value:.{digits}f} [{row[f'{column}_low']:.{digits}f}, {row[f'{column}_high']:.{digits}f}]"
     if isinstance(value, float):
         return f"{value:.3g}" if abs(value) < 0.01 else f"{value:.3f}" if abs(value) < 10 else f"{value:.0f}"
+    if isinstance(value, bytes):
+        return f"{len(value):,} bytes"
+    if isinstance(value, list) and value and isinstance(value[0], int | float | list):
+        return _brief_array(value)
     if isinstance(value, list):
         return "; ".join(str(item.get("category")) if isinstance(item, dict) else str(item) for item in value)
     return "" if value is None else str(value)
 
 
+def _brief_array(array: list[Any]) -> str:
+    """Show an array, such as a tap, as its first numbers and its shape: `[0.12, -1.5, 3, …] (4096 numbers)`."""
+    shape = [len(array)]
+    while array and isinstance(array[0], list):
+        array = array[0]
+        shape.append(len(array))
+    first = ", ".join(f"{item:.3g}" if isinstance(item, float) else str(item) for item in array[:NUMBERS_SHOWN])
+    if len(shape) == 1 and len(array) <= NUMBERS_SHOWN:
+        return f"[{first}]"
+    return f"[{first}, …] ({' × '.join(map(str, shape))} numbers)"
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
 def _for_reading(rows: Table, format: str) -> str:
+    """Lay out a table for people. Empty columns are dropped, and what all rows share goes into a caption."""
     from tabulate import tabulate
 
     columns = [c for c in rows[0] if not c.endswith(("_low", "_high")) and c not in ONLY_IN_FILES]
     cells = {column: [figure(row, column) for row in rows] for column in columns}
+    remarks = []
     if "winner" in rows[0]:
         cells["vs_winner"] = [
-            "winner" if row["winner"] else cell for row, cell in zip(rows, cells["vs_winner"], strict=True)
+            "winner, recommended" if row.get("recommended") else "winner" if row["winner"] else cell
+            for row, cell in zip(rows, cells["vs_winner"], strict=True)
         ]
+        if set(cells.pop("recommended", ())) == {"False"}:
+            remarks.append(NONE_RECOMMENDED)
     if cells.get("trained_on") == cells.get("data"):
         cells.pop("trained_on", None)
     once = {c: cells.pop(c)[0] for c in SAID_ONCE if len(rows) > 1 and len(set(cells.get(c, ()))) == 1}
@@ -92,15 +141,17 @@ def _for_reading(rows: Table, format: str) -> str:
     style = {"table": "simple", "markdown": "github", "latex": "latex_raw"}[format]
     table = tabulate(body, headers="keys", tablefmt=style, disable_numparse=True)
     caption = _escape("; ".join(f"{column}: {value}" for column, value in once.items() if value), format)
-    return f"{table}\n{'% ' if format == 'latex' else chr(10)}{caption}" if caption else table
+    separator = "\n% " if format == "latex" else "\n\n"
+    return separator.join(filter(None, [table, caption, *remarks]))
 
 
 def _encodable(value: Any) -> Any:
-    """A file's name may hold bytes that are not UTF-8."""
+    """Escape the characters that UTF-8 cannot encode, which a file's name may hold."""
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def _escape(text: str, format: str) -> str:
+    """Make text safe to print in a terminal, in Markdown or in LaTeX."""
     # A model's text may hold a terminal's control codes, or break a row.
     text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
     if format == "latex":
@@ -110,8 +161,12 @@ def _escape(text: str, format: str) -> str:
 
 
 def _csv(lines: Iterable[Iterable[Any]]) -> str:
+    """Return the lines as CSV, with lists and dictionaries as JSON."""
+
     def cell(value: Any) -> Any:
-        value = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+        if isinstance(value, bytes):
+            return _base64(value)
+        value = json.dumps(value, ensure_ascii=False, default=_base64) if isinstance(value, list | dict) else value
         # The apostrophe keeps a spreadsheet from running it as a formula.
         return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
 
@@ -121,16 +176,9 @@ def _csv(lines: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
-def _parquet(rows: Table) -> bytes:
-    import pyarrow as pa
-
-    from halu.store.parquet import to_parquet
-
-    return to_parquet(pa.Table.from_pylist(rows))
-
-
 @contextmanager
 def _parquet_writer(file: BinaryIO, schema: "pa.Schema") -> Iterator[Callable[[Table], None]]:
+    """Yield a function that appends rows to a Parquet file, whose footer is written when the block ends."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -140,7 +188,10 @@ def _parquet_writer(file: BinaryIO, schema: "pa.Schema") -> Iterator[Callable[[T
 
 @contextmanager
 def _text_writer(put: Callable[[str], Any], columns: Sequence[str], format: str) -> Iterator[Callable[[Table], None]]:
-    """A row takes one line. The heading waits for the first rows, so that an early error prints no table."""
+    """Yield a function that passes rows to `put` as text, one line each.
+
+    The heading waits for the first rows, so that an early error prints no table.
+    """
     header = [_escape(column, format) for column in columns]
     widths: list[int] = []
 
@@ -157,7 +208,10 @@ def _text_writer(put: Callable[[str], Any], columns: Sequence[str], format: str)
             longest = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
             widths.extend(min(max(LEAST_WIDTH, length), MOST_WIDTH) for length in longest)
         if format == "json":
-            put(("[\n" if first else ",\n") + ",\n".join(json.dumps(row, ensure_ascii=False) for row in rows))
+            put(
+                ("[\n" if first else ",\n")
+                + ",\n".join(json.dumps(row, ensure_ascii=False, default=_base64) for row in rows)
+            )
         elif format == "csv":
             put(_csv([*[columns] * first, *(row.values() for row in rows)]))
         else:

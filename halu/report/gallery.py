@@ -1,4 +1,4 @@
-"""A few examples to look at: a detector's hits and misses, with the invented words marked."""
+"""The report's gallery of examples: a detector's hits and misses, with the invented words marked."""
 
 import io
 from dataclasses import dataclass
@@ -11,14 +11,15 @@ from halu.evaluation.thresholds import choose_threshold
 from halu.report.findings import Findings, Row
 from halu.tasks.span import Span
 
-PER_SHELF = 3
+CARDS_PER_SECTION = 3
 THUMBNAIL = (420, 420)
-SHELVES = (
+OUTCOMES = (
     ("Caught", "hallucinated outputs were flagged", 1, True),
     ("Missed", "hallucinated outputs passed", 1, False),
     ("False alarms", "faithful outputs were flagged", 0, True),
     ("Rightly passed", "faithful outputs passed", 0, False),
 )
+"""Each outcome's title, its description, its label, and whether the detector flagged it."""
 COLUMNS = {
     "inputs": ["question", "context"],
     "generations": ["text", "truncated"],
@@ -29,6 +30,8 @@ COLUMNS = {
 
 @dataclass
 class Section:
+    """A section of the gallery, such as the false alarms, with a card for each example shown."""
+
     title: str
     note: str
     cards: list[Row]
@@ -36,7 +39,9 @@ class Section:
 
 @dataclass
 class Gallery:
-    shelves: list[Section]
+    """The gallery's sections, with the detector and threshold that sorted the examples into them, if any did."""
+
+    sections: list[Section]
     detector: Row | None = None
     threshold: float | None = None
 
@@ -44,20 +49,23 @@ class Gallery:
 def gallery(findings: Findings) -> Gallery | None:
     """Return the example gallery for the recommended detector.
 
-    Without a detector it shows plain examples, and before there are labels it is None.
+    Without a detector it shows a few examples of each label. Before there are labels it is None.
     """
+    if not findings.summary.get("labelled"):
+        return None
     if (best := findings.recommendation) and best.finalist.detector != "constant":
         found = _hits_and_misses(findings, best.finalist)
-    elif findings.summary.get("labelled"):
-        found = _first_examples(findings)
     else:
-        return None
-    _fill(findings, [card for shelf in found.shelves for card in shelf.cards])
+        found = _first_examples(findings)
+    _fill_cards(findings, [card for section in found.sections for card in section.cards])
     return found
 
 
 def pieces(text: str, mentions: list[Row] | None, spans: list[Row] | None) -> list[Row]:
-    """The text in order. A mention has `hallucinated`, and its `risk` if the detector gave one."""
+    """Cut an output into consecutive pieces of `text`, so that the page can mark its mentions.
+
+    A piece that is one of the labelled `mentions` also has `hallucinated`, and its `risk` if `spans` gives one.
+    """
     risks = {span.start: span.risk for span in map(Span.from_json, spans or ())}
     parts: list[Row] = []
     at = 0
@@ -69,28 +77,31 @@ def pieces(text: str, mentions: list[Row] | None, spans: list[Row] | None) -> li
 
 
 def _hits_and_misses(findings: Findings, finalist: Finalist) -> Gallery:
+    """Return a section for each of `OUTCOMES`, with the test rows that the detector was surest of."""
     detector, threshold = {"detector": finalist.detector, "when": finalist.when}, choose_threshold(finalist.scores)
-    test, shelves = findings.scores(detector), []
-    for title, note, label, flagged in SHELVES:
+    test, sections = findings.scores(detector), []
+    for title, note, label, flagged in OUTCOMES:
         kind = test.filter(pc.field("label") == label)
         own = kind.filter((pc.field("risk") > threshold) == flagged)
-        cards = own.sort_by([("risk", "descending" if flagged else "ascending")])[:PER_SHELF].to_pylist()
-        shelves.append(Section(title, f"{len(own):,} of {len(kind):,} {note}", cards))
-    return Gallery(shelves, detector, threshold)
+        cards = own.sort_by([("risk", "descending" if flagged else "ascending")])[:CARDS_PER_SECTION].to_pylist()
+        sections.append(Section(title, f"{len(own):,} of {len(kind):,} {note}", cards))
+    return Gallery(sections, detector, threshold)
 
 
 def _first_examples(findings: Findings) -> Gallery:
-    shelves = {True: Section("Hallucinated", "", []), False: Section("Faithful", "", [])}
+    """Return the first few hallucinated examples, and the first few faithful ones."""
+    sections = {True: Section("Hallucinated", "", []), False: Section("Faithful", "", [])}
     for table in findings.index.scan("labels", ["hallucinated"]):
-        for label, shelf in shelves.items():
+        for label, section in sections.items():
             own = table.filter(pc.field("hallucinated") == label)
-            shelf.cards += own[: PER_SHELF - len(shelf.cards)].to_pylist()
-        if all(len(shelf.cards) == PER_SHELF for shelf in shelves.values()):
+            section.cards += own[: CARDS_PER_SECTION - len(section.cards)].to_pylist()
+        if all(len(section.cards) == CARDS_PER_SECTION for section in sections.values()):
             break
-    return Gallery([shelf for shelf in shelves.values() if shelf.cards])
+    return Gallery([section for section in sections.values() if section.cards])
 
 
-def _fill(findings: Findings, cards: list[Row]) -> None:
+def _fill_cards(findings: Findings, cards: list[Row]) -> None:
+    """Add to each card its example's stored input, output, labels and a thumbnail of its picture."""
     shown = findings.index.select([card["id"] for card in cards])
     for role, columns in [*COLUMNS.items(), (shown.role_of("image") or "", ["image"])]:
         for card, row in zip(cards, shown.read(role, columns), strict=True):

@@ -1,48 +1,72 @@
-"""How much each setting of a sweep mattered."""
+"""How much each setting of a sweep mattered, by Optuna's PED-ANOVA.
 
+PED-ANOVA measures how far a setting's values among the best trials differ from its values among all trials. It draws
+no random numbers, and it allows for settings that apply to only some trials.
+"""
+
+import warnings
 from typing import Any
-
-import numpy as np
-from scipy.special import fdtri
 
 from halu.report.results import Table
 
 MIN_TRIALS = 8
-MOST_LEVELS = 8
-BINS = 4
+BEST_SHARE = 0.25
+"""The share of the trials that count as the best. Optuna's default, a tenth, would be one trial of a small sweep."""
 
 
 def importance(trials: Table) -> dict[str, float]:
-    """The share of the variance in validation AUROC that each setting explains alone, the largest first.
+    """Return each setting's importance, the largest first. The importances add up to 1.
 
-    It is epsilon squared, or 0 where an F-test at 5% cannot tell it from luck, as is common in small sweeps.
-    Interactions are not counted, and settings that moved together each get credit. Empty with few trials.
+    A setting is left out unless it varied and applied to `MIN_TRIALS` finished trials. The result is empty if that
+    leaves no setting, or if no trials stand out as the best.
     """
     trials = [trial for trial in trials if trial["auroc"] is not None]
-    shares = {}
+    levels = {}
     for name in dict.fromkeys(name for trial in trials for name in trial["settings"]):
-        # None means that it does not apply, as a layer to the vision tap, and would take the tap's credit.
-        own = [trial for trial in trials if trial["settings"].get(name) is not None]
-        if len(own) >= MIN_TRIALS and (level_T := _levels([trial["settings"][name] for trial in own])).any():
-            shares[name] = _explained(np.array([trial["auroc"] for trial in own]), level_T)
-    return dict(sorted(shares.items(), key=lambda item: -item[1]))
+        # None means that the setting does not apply, as a layer does not to the vision tap.
+        values = [value for trial in trials if (value := trial["settings"].get(name)) is not None]
+        if len(values) >= MIN_TRIALS and len(distinct := _distinct(values)) > 1:
+            levels[name] = distinct
+    weights = _ped_anova(trials, levels) if levels else {}
+    total = sum(weights.values())
+    return {name: float(weight / total) for name, weight in weights.items()} if total else {}
 
 
-def _explained(auroc_T: np.ndarray, level_T: np.ndarray) -> float:
-    levels, count = level_T.max() + 1, len(level_T)
-    if levels == count or np.ptp(auroc_T) == 0:
-        return 0.0
-    fitted_T = (np.bincount(level_T, auroc_T) / np.bincount(level_T))[level_T]
-    batch_by_tokens = np.sum((auroc_T - fitted_T) ** 2) / (count - levels)
-    between = np.sum((fitted_T - auroc_T.mean()) ** 2) / (levels - 1)
-    clear = between > batch_by_tokens * fdtri(levels - 1, count - levels, 0.95)
-    return float(1 - batch_by_tokens / auroc_T.var(ddof=1)) if clear else 0.0
+def _distinct(values: list[Any]) -> list[Any]:
+    """Return each value once, and in order of size if all are numbers. A user's setting may be an unhashable list."""
+    return sorted(set(values)) if _are_numbers(values) else list({repr(value): value for value in values}.values())
 
 
-def _levels(values: list[Any]) -> np.ndarray:
-    """Each trial's level of one setting. Numbers that seldom repeat are cut at their quartiles."""
-    numbers = [value for value in values if isinstance(value, int | float)]
-    if len(set(numbers)) > min(MOST_LEVELS, len(values) / 2):
-        edges = np.quantile(sorted(set(numbers)), np.arange(1, BINS) / BINS)
-        values = [np.digitize(v, edges) if isinstance(v, int | float) else v for v in values]
-    return np.unique([repr(value) for value in values], return_inverse=True)[1]
+def _are_numbers(values: list[Any]) -> bool:
+    return all(isinstance(value, int | float) for value in values)
+
+
+def _ped_anova(trials: Table, levels: dict[str, list[Any]]) -> dict[str, float]:
+    """Replay the trials in an Optuna study, and return the unscaled importance of each setting in `levels`.
+
+    A value is given as its place among the setting's `levels`, so a range drawn on a log scale needs no special care.
+    """
+    import optuna
+    from optuna.distributions import CategoricalDistribution, IntDistribution
+
+    distributions = {
+        name: IntDistribution(0, len(values) - 1)
+        if _are_numbers(values)
+        else CategoricalDistribution(range(len(values)))
+        for name, values in levels.items()
+    }
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        study = optuna.create_study(direction="maximize")
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+    for trial in trials:
+        settings = trial["settings"]
+        places = {name: levels[name].index(settings[name]) for name in levels if settings.get(name) is not None}
+        applied: dict[str, Any] = {name: distributions[name] for name in places}
+        study.add_trial(optuna.trial.create_trial(params=places, distributions=applied, value=trial["auroc"]))
+    # Optuna warns where ties make every trial one of the best. Each importance is then 0, which the caller handles.
+    with warnings.catch_warnings(action="ignore"):
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=BEST_SHARE)
+        return optuna.importance.get_param_importances(study, evaluator=evaluator, normalize=False)

@@ -1,4 +1,4 @@
-"""Which objects a model invents."""
+"""The charts of the objects that a model invents in its captions."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,13 +14,14 @@ LEAST_MENTIONS = 10
 
 
 def object_charts(findings: Findings) -> Iterator[Chart]:
+    """Yield charts of the most invented objects, by count and by share of their mentions, if there are any."""
     invented, mentioned = count_mentions(findings)
     if not invented:
         return
     chart = Chart(
         "objects",
         "The most hallucinated objects",
-        "Mentions of an object that the image does not hold, out of all its labelled mentions, in every caption.",
+        "A bar counts the mentions of an object that the image does not hold, out of all its labelled mentions.",
         "Invented mentions",
     )
     chart.axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -29,7 +30,7 @@ def object_charts(findings: Findings) -> Iterator[Chart]:
         chart = Chart(
             "objects-by-share",
             "The objects least to be believed",
-            f"Among those that the captions mention at least {LEAST_MENTIONS} times.",
+            f"The chart covers the objects that the captions mention at least {LEAST_MENTIONS} times.",
             "Share of mentions invented",
         )
         chart.axes.set_xticks([0, 0.25, 0.5, 0.75, 1])
@@ -50,6 +51,7 @@ def count_mentions(findings: Findings) -> tuple[Counter[str], Counter[str]]:
 
 
 def _bars(chart: Chart, sizes: dict[str, float], invented: Counter[str], mentioned: Counter[str]) -> Chart:
+    """Draw a bar for each of the objects with the largest `sizes`, labelled with its counts."""
     names = sorted(sizes, key=lambda name: (-sizes[name], name))[:MOST_OBJECTS]
     bars = chart.axes.barh(range(len(names)), [sizes[name] for name in names], 0.6, color=RUST)
     chart.axes.bar_label(bars, [f"{invented[n]:,} of {mentioned[n]:,}" for n in names], padding=3, fontsize=8)

@@ -15,7 +15,7 @@ from halu.report.figures import charts_of
 from halu.report.findings import Findings, Row, detector_title, findings_of, same_detector
 from halu.report.formats import figure
 from halu.report.gallery import gallery
-from halu.report.importance import MIN_TRIALS, importance
+from halu.report.importance import BEST_SHARE, MIN_TRIALS, importance
 from halu.report.paper import paper_tables
 from halu.report.paper_charts import model_charts
 from halu.report.results import Table
@@ -27,6 +27,7 @@ TEMPLATES = Path(__file__).parent / "templates"
 
 
 def render_page(store: Store, run: RunRecord) -> str:
+    """Return the HTML of a run's report. An unfinished run's report shows what the run has so far."""
     environment = Environment(
         loader=FileSystemLoader(TEMPLATES),
         autoescape=True,
@@ -55,14 +56,16 @@ def render_page(store: Store, run: RunRecord) -> str:
             everything=everything,
             model_charts=list(model_charts(everything)),
             paper_tables=paper_tables(run),
-            experiment=_experiment(run),
+            experiment=_experiment_yaml(run),
             min_trials=MIN_TRIALS,
+            best_share=BEST_SHARE,
             style=style,
             style_hash=_base64(hashlib.sha256(style.encode()).digest()),
         )
 
 
 def _sweep_rows(findings: Findings) -> Table:
+    """Return a row for each sweep of several trials: their range of AUROC, the chosen settings and the main ones."""
     rows = []
     for sweep in findings.sweeps:
         trials = sweep["trials"]
@@ -71,7 +74,7 @@ def _sweep_rows(findings: Findings) -> Table:
         if result and len(trials) > 1 and scores:
             chosen = json.loads(result["settings"])
             varied = {k: v for k, v in chosen.items() if any(t["settings"].get(k, v) != v for t in trials)}
-            shares = [f"{name} {share:.0%}" for name, share in importance(trials).items() if share]
+            shares = [f"{name} {share:.0%}" for name, share in importance(trials).items() if share >= 0.005]
             failed = f", {len(trials) - len(scores)} failed" if len(scores) < len(trials) else ""
             rows.append(
                 {
@@ -80,13 +83,14 @@ def _sweep_rows(findings: Findings) -> Table:
                     "Validation AUROC": f"{min(scores):.3f} to {max(scores):.3f}",
                     "Chosen": ", ".join(f"{k}={_setting(v)}" for k, v in varied.items() if v is not None),
                     "Mattered most": ", ".join(shares[:3])
-                    or ("none clearly" if len(scores) >= MIN_TRIALS else "too few trials"),
+                    or ("none" if len(scores) >= MIN_TRIALS else "too few trials"),
                 }
             )
     return rows
 
 
 def _transfer_rows(findings: Findings) -> Table:
+    """Return each detector's test AUROC, with a column for each data set that it was trained on."""
     transfers = findings.transfers
     sources = {row["trained_on"]: "" for row in findings.results + transfers}
     table: dict[str, Row] = {}
@@ -96,8 +100,8 @@ def _transfer_rows(findings: Findings) -> Table:
     return [{"Detector": name} | {f"Trained on {k}": v for k, v in cells.items()} for name, cells in table.items()]
 
 
-def _experiment(run: RunRecord) -> str:
-    """As a file that runs, with each model's revision and type as they were settled."""
+def _experiment_yaml(run: RunRecord) -> str:
+    """Return an experiment file that repeats the run, with each model's revision and dtype pinned."""
     models = {each.model: each.model_config for each in run.collections}
     experiment: dict[str, Any] = run.experiment | {"model": list(models.values())}
     if url := experiment.get("labels", {}).get("judge_url"):
@@ -123,6 +127,7 @@ def _duration(milliseconds: float) -> str:
 
 
 def _percent(share: float) -> str:
+    """Format a share as a percentage that is 0% or 100% only if the share is exactly so."""
     if 0 < share < 0.001 or 0.995 <= share < 1:
         return "<0.1%" if share < 0.5 else ">99%"
     return f"{share:.{int(0 < share < 0.095)}%}"

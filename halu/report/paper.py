@@ -9,7 +9,7 @@ from halu.store.run_record import RunRecord
 
 
 def paper_tables(run: RunRecord) -> dict[str, Table]:
-    """By title: HALP's Table 1 and its layer-by-tap appendix tables, and SSP's detector-by-data table."""
+    """Return, by title, HALP's Table 1 and its layer-by-tap appendix tables, and SSP's detector-by-data table."""
     tables: dict[str, Table] = {}
     last = {collection.model: collection.n_layers for collection in run.collections}
     for target, metric, title in (("binary", "auroc", "AUROC"), ("chair_i", "mse", "MSE of CHAIR_i")):
@@ -27,6 +27,7 @@ def paper_tables(run: RunRecord) -> dict[str, Table]:
 
 
 def _budget(row: dict[str, Any]) -> str:
+    """Return the words that add a row's label budget to a heading, if it has one."""
     return f", {row['train_labels']} labels" if row["train_labels"] else ""
 
 
@@ -39,6 +40,7 @@ def _detector(row: dict[str, Any]) -> str:
 
 
 def _pivot(rows: Table, down: Callable[[Any], Any], across: str, metric: str, heading: str = "model") -> Table:
+    """Tabulate `metric` with a row for each value of `down(row)`, and a column for each value of `row[across]`."""
     columns = dict.fromkeys(row[across] for row in rows)
     table = {down(row): {heading: down(row), **columns} for row in rows}
     for row in rows:

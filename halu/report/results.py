@@ -1,7 +1,8 @@
-"""A run's tables as rows, from the store alone."""
+"""A run's result tables as rows, which are read from the store alone."""
 
 from typing import Any
 
+from halu.errors import HaluError
 from halu.store.run_record import RunRecord
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
@@ -10,17 +11,30 @@ Table = list[dict[str, Any]]
 
 
 def result_rows(store: Store, run: RunRecord, trials: bool = False, grid: bool = False) -> Table:
-    return rectangular(trial_rows(store, run) if trials else list(run.grid if grid else run.results))
+    """Return the run's leaderboard, or else every trial, or else HALP's layer-by-tap grid.
+
+    Raises HaluError if the run is unfinished and has no such rows yet.
+    """
+    rows = rectangular(trial_rows(store, run) if trials else list(run.grid if grid else run.results))
+    if rows or run.state == "complete":
+        return rows
+    name = f'Run "{run.name}"'
+    if run.state == "collected":
+        raise HaluError(f"{name} was only collected, so it has no results. Use `halu run` on the same experiment.")
+    raise HaluError(
+        f"{name} has no such results yet: it is still {run.state}, or it failed or was stopped at that stage. "
+        "Unless it is still running, run the same `halu run` again, which keeps finished work and shows any error."
+    )
 
 
 def rectangular(rows: Table) -> Table:
-    """Every row with every column."""
+    """Give every row every column that any row has, with None where it has no value."""
     columns = dict.fromkeys(column for row in rows for column in row)
     return [{column: row.get(column) for column in columns} for row in rows]
 
 
 def trial_rows(store: Store, run: RunRecord) -> Table:
-    """A detector with nothing to sweep has its one fit as its one trial."""
+    """Return a row for each trial of each sweep. A detector with nothing to sweep has its one fit as its trial."""
     rows = []
     for sweep in run.sweeps:
         folder = SweepFolder(store.sweeps / sweep.folder)
@@ -35,4 +49,5 @@ def trial_rows(store: Store, run: RunRecord) -> Table:
 
 
 def summary_rows(run: RunRecord) -> Table:
+    """Return the counts of examples and labels for each model and data set, as `halu collect` prints them."""
     return [{"model": c.model, "data": c.data, "labels": c.labels} | c.summary for c in run.collections]

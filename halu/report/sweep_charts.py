@@ -1,4 +1,4 @@
-"""The sweep's figures. All are of the validation rows."""
+"""The charts of the sweeps. All of them show validation rows."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -7,27 +7,29 @@ from matplotlib.ticker import PercentFormatter
 
 from halu.report.chart import INK, SIDE_COLOURS, Chart, short, slug
 from halu.report.findings import Findings, Row, detector_title, same_detector
-from halu.report.importance import importance
+from halu.report.importance import BEST_SHARE, importance
 
-PLANES = (("layer", "mu"), ("tau_t", "tau_h"))
-WINNERS_PLANE = ("layer", "tap")
+SETTING_PAIRS = (("layer", "mu"), ("tau_t", "tau_h"))
+WINNERS_SETTING_PAIR = ("layer", "tap")
 SYMBOLS = {"mu": "μ", "tau_t": "τ_T", "tau_h": "τ_H"}
 MOST_IMPORTANCE_CHARTS = 3
 
 
 def sweep_charts(findings: Findings) -> Iterator[Chart]:
+    """Yield the charts of AUROC by pairs of settings, and then those of the settings' importance."""
     sweeps = sorted(findings.sweeps, key=lambda sweep: -len(sweep["trials"]))
     for sweep in sweeps:
         won = any(same_detector(sweep, winner) for winner in findings.winners)
-        for x, y in PLANES + (WINNERS_PLANE,) * won:
-            if len(best := _best_at(sweep, x, y)) > 1:
-                yield _plane(sweep, x, y, best)
-    weighed = [(sweep, shares) for sweep in sweeps if any((shares := importance(sweep["trials"])).values())]
+        for x, y in SETTING_PAIRS + (WINNERS_SETTING_PAIR,) * won:
+            if len(best := _best_by_pair(sweep, x, y)) > 1:
+                yield _pair_chart(sweep, x, y, best)
+    weighed = [(sweep, shares) for sweep in sweeps if len(shares := importance(sweep["trials"])) > 1]
     for sweep, shares in weighed[:MOST_IMPORTANCE_CHARTS]:
-        yield _importance(sweep, shares)
+        yield _importance_chart(sweep, shares)
 
 
-def _best_at(sweep: Row, x: str, y: str) -> dict[tuple[Any, Any], float]:
+def _best_by_pair(sweep: Row, x: str, y: str) -> dict[tuple[Any, Any], float]:
+    """Return the best validation AUROC for each pair of values that the settings `x` and `y` were tried at."""
     # A user's own detector may give these names to lists, which have no place on an axis.
     trials = [
         t
@@ -37,18 +39,19 @@ def _best_at(sweep: Row, x: str, y: str) -> dict[tuple[Any, Any], float]:
     return {(t["settings"][x], t["settings"][y]): t["auroc"] for t in sorted(trials, key=lambda t: t["auroc"])}
 
 
-def _plane(sweep: Row, x: str, y: str, best: dict[tuple[Any, Any], float]) -> Chart:
+def _pair_chart(sweep: Row, x: str, y: str, best: dict[tuple[Any, Any], float]) -> Chart:
+    """Draw a point for each pair of values in `best`, coloured by its AUROC."""
     # Points and not contours: a few dozen trials say nothing of what lies between them.
     across, up = SYMBOLS.get(x, x), SYMBOLS.get(y, y)
     chart = Chart(
         slug(f"{detector_title(sweep)} {x} {y}"),
         f"{detector_title(sweep)}: {across} × {up}",
-        "The best validation AUROC at each pair tried, whatever the other settings. The ring marks the top.",
+        "Each point is the best validation AUROC at that pair, whatever the other settings. The ring marks the top.",
         across,
         up,
     )
     places = [
-        _spread(axis, values)
+        _axis_positions(axis, values)
         for axis, values in zip((chart.axes.xaxis, chart.axes.yaxis), zip(*best, strict=True), strict=True)
     ]
     points = chart.axes.scatter(
@@ -61,8 +64,11 @@ def _plane(sweep: Row, x: str, y: str, best: dict[tuple[Any, Any], float]) -> Ch
     return chart
 
 
-def _spread(axis: Any, values: tuple[Any, ...]) -> list[Any]:
-    """Where each value lies on its axis: at its own size if it was drawn from a range, else evenly."""
+def _axis_positions(axis: Any, values: tuple[Any, ...]) -> list[Any]:
+    """Return each value's position on the axis.
+
+    Values drawn from a range lie at their own size. Choices are spaced evenly, and become the axis's tick labels.
+    """
     levels = sorted(set(values), key=lambda v: (0, v) if isinstance(v, int | float) else (1, str(v)))
     if all(isinstance(value, float) for value in values) and any(v != round(v, 2) for v in values):
         return list(values)
@@ -72,13 +78,14 @@ def _spread(axis: Any, values: tuple[Any, ...]) -> list[Any]:
     return [levels.index(value) for value in values]
 
 
-def _importance(sweep: Row, shares: dict[str, float]) -> Chart:
+def _importance_chart(sweep: Row, shares: dict[str, float]) -> Chart:
+    """Draw a bar for each setting's share of the importance."""
     chart = Chart(
         slug(f"{detector_title(sweep)} importance"),
         f"{detector_title(sweep)}: importance of each setting",
-        f"What each explains alone in {len(sweep['trials'])} trials; 0% where luck could. "
-        "Settings that moved together each get credit.",
-        "Share of the variance in validation AUROC",
+        f"A setting is important if it sets the best {BEST_SHARE:.0%} of the {len(sweep['trials'])} trials apart. "
+        "The shares add up to 100% even where the trials differ only by luck.",
+        "Share of the importance (PED-ANOVA)",
         lines=len(shares),
     )
     bars = chart.axes.barh(range(len(shares)), list(shares.values()), 0.55, color=SIDE_COLOURS[sweep["when"]])

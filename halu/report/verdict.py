@@ -1,4 +1,4 @@
-"""What may honestly be said of a winner, which validation chose and the test rows then measured."""
+"""The report's verdict on a winner: what the test rows show about it, in words."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ from halu.report.results import Table
 
 
 class Verdict(NamedTuple):
+    """A verdict is a headline and the reason for it. Its tone sets its colour in the report."""
+
     tone: str
     """`good`, `unsure` or `bad`."""
     headline: str
@@ -16,6 +18,7 @@ class Verdict(NamedTuple):
 
 
 def verdict(winner: Row, results: Table) -> Verdict:
+    """Judge a side's winner against chance, and against the other `results` of that side, by the test intervals."""
     if winner["auroc"] is None:
         return Verdict("unsure", "Too few test rows to tell", f"{winner['note'].capitalize()}.")
     rivals = [row for row in results if row["when"] == winner["when"] and not row["winner"]]
@@ -44,7 +47,7 @@ def verdict(winner: Row, results: Table) -> Verdict:
 
 
 def _gap(rival: Row) -> str:
-    """The paired difference, turned so that it reads as a positive distance."""
+    """Say how far a rival is behind or ahead of the winner in AUROC, as a positive distance with its interval."""
     gap, low, high = (rival[f"vs_winner{end}"] for end in ("", "_low", "_high"))
     if gap < 0:
         behind = {"gap": -gap, "gap_low": 0 - high, "gap_high": 0 - low}

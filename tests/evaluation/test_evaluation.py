@@ -7,7 +7,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from halu.errors import HaluError
 from halu.evaluation.calibration import Calibrator
-from halu.evaluation.metrics import Bootstrap, interval, ranking, too_few
+from halu.evaluation.metrics import Bootstrap, auroc, interval, ranking, too_few
 from halu.evaluation.promises import Promise, one_of_each_group
 from halu.evaluation.splits import SplitConfig, split
 
@@ -32,6 +32,21 @@ def test_metrics_equal_scikit_learns_with_ties_and_weights(seed):
             "tpr_at_10": true[false <= 0.10].max(),
         }
     )
+
+
+def test_the_point_auroc_is_the_bootstraps_first_entry():
+    labels, scores = draw(np.random.default_rng(0), 200)
+    scores = scores.round(1).astype(np.float32)
+    first = Bootstrap([str(row) for row in range(200)], 2).ranking(labels, scores)["auroc"][0]
+    assert auroc(labels, scores) == auroc(labels.astype(float), scores) == pytest.approx(first, abs=1e-12)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("labels", "scores"), [([], []), ([1, 1], [0, 1]), ([0, 0], [0, 1]), ([0, 1], [0, np.nan]), ([0, 1], [0, np.inf])]
+)
+def test_an_undefined_auroc_is_nan(labels, scores):
+    assert np.isnan(auroc(np.array(labels), np.array(scores)))
 
 
 def test_intervals_cover_the_true_auroc():

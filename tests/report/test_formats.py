@@ -1,3 +1,4 @@
+import base64
 import csv
 import io
 import json
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from halu.report.formats import render, streaming
+from halu.report.formats import render, render_arrow, streaming
 
 TRICKY = "=1+1 & 50% <b>|_x_ \\input{a}\x1b[2J"
 ROWS = [
@@ -35,6 +36,30 @@ def test_text_stays_text_in_tables_for_reading():
     assert r"=1+1 \& 50\% \textless{}b\textgreater{}\textbar{}\_x\_ \textbackslash{}input\{a\}" in text("latex")
     assert r"=1+1 \& 50% \<b\>\|\_x\_ \\input{a}" in text("markdown")
     assert "\x1b" not in text("table") and "0.712 [0.600, 0.800]" in text("table") and "007" in text("table")
+
+
+def test_taps_and_pictures_are_whole_in_files_and_brief_for_reading():
+    tap = pa.array([[0.5] * 4096, None], pa.list_(pa.float32()))
+    table = pa.table({"tap": tap, "tokens": [[[1.0, 2.0]] * 5, []], "image": [b"\xff\xd8\x00", None]})
+    first = json.loads(render_arrow(table, "json"))[0]
+    in_csv = next(csv.DictReader(io.StringIO(render_arrow(table, "csv").decode())))
+    assert first["tap"] == json.loads(in_csv["tap"]) == [0.5] * 4096
+    assert base64.b64decode(first["image"]) == base64.b64decode(in_csv["image"]) == b"\xff\xd8\x00"
+    for format in ("table", "markdown", "latex"):
+        shown = render_arrow(table, format).decode()
+        assert "0.5, 0.5, 0.5, …" in shown and "(4096 numbers)" in shown and len(shown) < 500
+        assert "(5 × 2 numbers)" in shown and "3 bytes" in shown
+
+
+@pytest.mark.parametrize("recommended", ["b", None])
+def test_the_recommendation_is_said_once(recommended):
+    rows = [
+        {"detector": name, "winner": name != "c", "recommended": name == recommended, "vs_winner": -0.1}
+        for name in "abc"
+    ]
+    shown = render(rows, "table").decode()
+    [line] = [line for line in shown.splitlines() if "recommended" in line]
+    assert line.startswith("b " if recommended else "No detector has beaten chance") and "False" not in shown
 
 
 SCHEMA = pa.schema({"id": pa.string(), "risk": pa.float64(), "error": pa.string()})

@@ -253,10 +253,10 @@ def test_the_gallery_shows_the_surest_of_each_kind(captioned):
         [row for row in reversed(good) if row["risk"] > mean_risk],
         [row for row in good if row["risk"] <= mean_risk],
     ]
-    for shelf, rows, total in zip(found.shelves, expected, (30, 30, 60, 60), strict=True):
-        assert [card["id"] for card in shelf.cards] == [row["id"] for row in rows[:3]]
-        assert shelf.note.startswith(f"{len(rows)} of {total} ")
-    assert Image.open(io.BytesIO(found.shelves[0].cards[0]["image"])).size == (420, 280)
+    for section, rows, total in zip(found.sections, expected, (30, 30, 60, 60), strict=True):
+        assert [card["id"] for card in section.cards] == [row["id"] for row in rows[:3]]
+        assert section.note.startswith(f"{len(rows)} of {total} ")
+    assert Image.open(io.BytesIO(found.sections[0].cards[0]["image"])).size == (420, 280)
     assert count_mentions(findings) == ({"cat": 40, "$x^$": 20}, {"dog": 180, "cat": 40, "$x^$": 20})
 
 
@@ -265,6 +265,18 @@ def test_a_winner_that_names_objects_before_generation_gets_a_gallery(store):
     collect(store, run, examples, "model", "photos")
     sweep(store, run, examples, {("objects", "before"): 3, ("length", "after"): 0.1})
     assert "The test rows where objects (before generating) was surest" in words(render_page(store, run))
+
+
+def test_a_run_from_before_the_recommendation_names_what_export_writes(store):
+    run, examples = new_run(), list(questions(60))
+    collect(store, run, examples, "model", "data", "match")
+    sweep(store, run, examples, {("linear", "after"): 3, ("lucky", "after"): 3.1})
+    for row in run["results"]:
+        del row["recommended"]
+        row["winner"] = row["detector"] == "lucky"
+    text = words(render_page(store, run))
+    assert "The recommended detector, which halu export writes, is linear (after generating)" in text
+    assert "Winner after generating lucky" in text and "default detector" not in text
 
 
 def test_overlapping_mentions_repeat_no_text():
@@ -310,7 +322,9 @@ def test_a_run_without_results(store, state):
     run = new_run(state)
     collect(store, run, list(questions(9)), "model", "data", "match")
     if state == "collecting":
-        del run["collections"][0]["summary"]
+        # The first collection has been labelled, and the second has not.
+        collect(store, run, list(questions(9)), "model", "more", "match")
+        del run["collections"][1]["summary"]
         store.artifacts.delete()
     text = words(render_page(store, run))
     assert ("only collected" if state == "collected" else f"not finished ({state})") in text
@@ -351,9 +365,18 @@ def test_importance_finds_the_setting_that_decides():
     random = np.random.default_rng(0)
     settings = [{"layer": [1, 2, None][at % 3], "rate": random.random(), "fixed": 1} for at in range(60)]
     trials = [{"settings": each, "auroc": 0.5 + (each["layer"] or 0) / 10} for each in settings]
-    assert importance(trials) == {"layer": pytest.approx(1), "rate": 0}
+    assert importance(trials) == {"layer": pytest.approx(1, abs=0.1), "rate": pytest.approx(0, abs=0.1)}
+    assert importance(trials) == importance(trials)
+    assert importance([trial | {"auroc": 0.5} for trial in trials]) == {}
     assert importance(trials[:7]) == {}
     assert "layer" not in importance([trial for trial in trials if trial["settings"]["layer"] != 2])
+
+
+def test_a_setting_takes_no_credit_for_the_trials_that_it_does_not_apply_to():
+    settings = [{"tap": "vision", "layer": None, "sizes": [1]}] * 10
+    settings += [{"tap": "query", "layer": at % 5, "sizes": [at % 2]} for at in range(30)]
+    shares = importance([{"settings": each, "auroc": 0.9 if each["tap"] == "vision" else 0.6} for each in settings])
+    assert shares["layer"] == 0 and next(iter(shares)) == "tap"
 
 
 def test_the_curves_values():
@@ -366,4 +389,4 @@ def test_the_curves_values():
 def test_the_report_loads_neither_ray_nor_torch():
     code = "import json, sys, halu.report.page; print(json.dumps(list(sys.modules)))"
     loaded = json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
-    assert not {"ray", "torch", "optuna"} & set(loaded)
+    assert not {"ray", "torch", "optuna", "sklearn"} & set(loaded)

@@ -1,4 +1,7 @@
-"""What the command line does, for Python. These are `halu.run`, `halu.results` and so on."""
+"""The Python interface: `halu.run`, `halu.results` and so on, which do what the commands of those names do.
+
+`store` is always a folder or an s3:// URI. By default it is `$HALU_STORE`, or else `./halu-store`.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -24,7 +27,11 @@ def run(
     verbose: bool = False,
     **settings: Any,
 ) -> "pd.DataFrame":
-    """Run a preset, a YAML file or a dictionary, and return its results. A setting's key may be dotted."""
+    """Run an experiment, which is a preset's name, a YAML file or a dictionary, and return its results.
+
+    `settings` override the experiment's, and their keys may be dotted: `**{"data.limit": 50}`. `verbose` also prints
+    Ray's and the workers' logs.
+    """
     from halu.config.experiment import load_experiment
     from halu.pipeline.run import run_experiment
 
@@ -34,7 +41,10 @@ def run(
 
 
 def results(name: str, store: Path | None = None, trials: bool = False, grid: bool = False) -> "pd.DataFrame":
-    """The finalists, or every trial, or the paper's layer-by-tap grid."""
+    """Return a run's leaderboard, or with `trials` every trial, or with `grid` HALP's layer-by-tap grid.
+
+    Raises HaluError if the run failed or stopped before it had any such results.
+    """
     import pandas as pd
 
     opened = Store.open(store)
@@ -63,7 +73,11 @@ def export(
     promise: str | None = None,
     confidence: float = 0.9,
 ) -> dict[str, Any]:
-    """Write a run's winner, or the finalist that the other arguments name, to the folder `out`."""
+    """Write a run's recommended detector to the folder `out`, and return its name, threshold and test counts.
+
+    `detector`, `when`, `model` and `data` narrow the choice. A detector that has not beaten chance is refused unless
+    `detector` names it. A `promise`, such as `false-alarms=10%`, sets a threshold that keeps it with this `confidence`.
+    """
     from halu.evaluation.promises import Promise
     from halu.serving.export import export
 
@@ -88,7 +102,7 @@ def load(
     code: str | None = None,
     trust_remote_code: bool = False,
 ) -> "Guard":
-    """An exported detector, from a folder or S3.
+    """Load an exported detector from a folder or S3, and return a `Guard` that scores and generates with it.
 
     `model` is the transformers model that you have loaded, or the name or folder where it now lies. It, and
     `processor` and `prompt` if given, must be those of the training. `code` is `FILE.py:CLASS` for a detector
@@ -99,7 +113,10 @@ def load(
 
     saved = CalibratedDetector.load(locate(detector), find(code) if code else None)
     if prompt not in (None, trained := saved.detector.setup.prompting.prompt):
-        raise HaluError(f"the detector was trained for the prompt {trained!r}, not {prompt!r}")
+        raise HaluError(
+            f"The detector was trained for the prompt {trained!r}, not {prompt!r}. "
+            "Use that prompt, or train a detector for yours."
+        )
     from halu.serving.guard import Guard
 
     return Guard(saved, os.fspath(model) if isinstance(model, os.PathLike) else model, processor, trust_remote_code)

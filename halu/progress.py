@@ -22,10 +22,15 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
-def bar(title: str, total: int, done: int = 0, unit: str = "row") -> Any:
-    """Return a progress bar with an estimate of the time left. Into a file it writes a line every 20 seconds."""
+def bar(title: str, total: int | None, done: int = 0, unit: str = "row") -> Any:
+    """Return a progress bar. Into a file it writes a line every 20 seconds.
+
+    It shows the percentage done and the time left, or only the count so far if `total` is None.
+    """
     terminal = sys.stderr.isatty()
     layout = "{desc}: {percentage:3.0f}%|{bar:20}| {n_fmt}/{total_fmt} {unit}s, {elapsed} gone, {remaining} left"
+    if total is None:
+        layout = "{desc}: {n_fmt} {unit}s, {elapsed} gone"
     return tqdm(
         desc=title,
         total=total,

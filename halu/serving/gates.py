@@ -1,4 +1,4 @@
-"""Scoring partway through a generation, and letting what passes go on from the same cache."""
+"""Gates, which score partway through a generation and let what passes continue from the same KV cache."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,12 +10,16 @@ from halu.inference.prefill import Prefix
 from halu.models.model import Prompt
 
 Judge = Callable[[Sequence[Row]], list[Row]]
+"""A function from rows of features to their verdicts, each with `risk` and `flagged`, or with `error`."""
 
 
 def gate_prompts(
     engine: Engine, requests: Sequence[Request], groups: Collection[str], judge: Judge, abstain: bool
 ) -> list[Row]:
-    """Judge each prompt, and decode only those that pass."""
+    """Score each prompt after its prefill, and return the verdicts, with an `output` where one was decoded.
+
+    `groups` are the tap groups that the detector reads. With `abstain`, a flagged prompt is not decoded.
+    """
 
     def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
         # The engine calls `work` again after running out of memory, so no verdict may outlive one call.
@@ -42,7 +46,11 @@ def gate_openings(
     tokens: int,
     finishes: Callable[[Row], bool],
 ) -> list[Row]:
-    """Judge each output's first `tokens`, and decode the rest only where `finishes` is true of the verdict."""
+    """Score the first `tokens` tokens of each output, and return the verdicts.
+
+    The rest of an output is decoded only where `finishes(verdict)` is true. `groups` are the tap groups that the
+    detector reads.
+    """
     openings = [replace(request, limit=tokens) for request in requests]
 
     def work(prompts: Iterable[Prompt]) -> Iterator[Row]:

@@ -18,10 +18,13 @@ SAMPLED_ROWS = 8
 
 
 def located(setup: DetectorContext, name: str | None, trust_remote_code: bool) -> ModelConfig:
-    """The detector's model, found under `name` if given. A detector's file cannot allow remote code."""
+    """Return the config of the detector's model, after checking that the checkpoint is the one it was trained for.
+
+    `name` is where the model lies now, if it has moved. Only the caller can allow remote code, never a detector's file.
+    """
     config = replace(setup.model, name=name or setup.model.name, trust_remote_code=trust_remote_code)
     if Path(config.name).is_absolute() and not config.is_folder:
-        raise HaluError(f"the detector's model was the folder {config.name}. Say where it is now, with --model")
+        raise HaluError(f"The detector's model was the folder {config.name}. Say where it is now, with --model.")
     if config.is_folder or config.name != setup.model.name:
         _check_revision(setup, config.name, resolve_revision(config))
     return config
@@ -31,7 +34,10 @@ def adopted(setup: DetectorContext, module: Any, processor: Any, trust_remote_co
     """Wrap a model that the caller has loaded, if it has the checkpoint, type and weights of the detector's."""
     name = module.name_or_path
     if not name:
-        raise HaluError("the model was not loaded from a checkpoint, so it cannot be the detector's")
+        raise HaluError(
+            "The model was not loaded from a checkpoint, so it cannot be the detector's. "
+            "Load it with from_pretrained, or leave out `model`."
+        )
     config = ModelConfig(name, getattr(module.config, "_commit_hash", None))
     _check_revision(setup, name, resolve_revision(config))
     expected = replace(setup.model, name=name, trust_remote_code=trust_remote_code)
@@ -44,12 +50,14 @@ def adopted(setup: DetectorContext, module: Any, processor: Any, trust_remote_co
         ours, theirs = model.encode(*probe).inputs, Model(module, processor).encode(*probe).inputs
         if ours.keys() != theirs.keys() or not all(torch.equal(ours[key], theirs[key]) for key in ours):
             raise HaluError(
-                f"this processor makes other inputs than the detector was trained for, with {setup.model.processor}"
+                f"This processor makes other inputs than the detector was trained for, with {setup.model.processor}. "
+                "Give it those settings, or leave out `processor`."
             )
     return model
 
 
 def _check_type(setup: DetectorContext, model: Model) -> None:
+    """Refuse a model that is quantised, or is in another dtype than the detector was trained on."""
     trained = setup.model.dtype
     found = (
         "a quantised type" if getattr(model.module, "is_quantized", False) else str(model.dtype).removeprefix("torch.")
@@ -74,24 +82,27 @@ def _check_weights(module: Any, config: ModelConfig) -> None:
     for file in checkpoint_folder(config).glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
             for part in map(tensors.get_slice, tensors.keys()):
-                if len(model_info := tuple(part.get_shape())) == 2:
-                    stored[model_info].append(_sampled(part, model_info[0]))
+                if len(shape := tuple(part.get_shape())) == 2:
+                    stored[shape].append(_sampled(part, shape[0]))
     loaded: dict[tuple[int, ...], dict[str, torch.Tensor]] = defaultdict(dict)
     for name, weight in module.named_parameters():
         if weight.dim() == 2 and not weight.is_meta:
             loaded[tuple(weight.shape)][name] = _sampled(weight.detach(), len(weight)).cpu()
-    for model_info, samples in loaded.items():
-        for name, sample in samples.items() if len(samples) <= len(stored[model_info]) else ():
-            if not any(torch.equal(sample, other.to(sample.dtype)) for other in stored[model_info]):
+    for shape, samples in loaded.items():
+        for name, sample in samples.items() if len(samples) <= len(stored[shape]) else ():
+            if not any(torch.equal(sample, other.to(sample.dtype)) for other in stored[shape]):
                 raise HaluError(f"The loaded model's {name} is not the one in the detector's checkpoint. {advice}")
 
 
 def _sampled(matrix: Any, rows: int) -> torch.Tensor:
+    """Return about `SAMPLED_ROWS` evenly spaced rows of a tensor or a safetensors slice that has `rows` rows."""
     return torch.cat([matrix[row : row + 1] for row in range(0, rows, max(1, rows // SAMPLED_ROWS))])
 
 
 def _check_revision(setup: DetectorContext, name: str, revision: str) -> None:
+    """Refuse a checkpoint whose revision is not the one that the detector was trained for."""
     if revision != setup.model.revision:
         raise HaluError(
-            f"the detector was trained for {setup.model.name} at {setup.model.revision}, not for {name} at {revision}"
+            f"The detector was trained for {setup.model.name} at {setup.model.revision}, not for {name} at {revision}. "
+            "Use that checkpoint, or train a detector for this one."
         )

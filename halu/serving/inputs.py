@@ -1,4 +1,4 @@
-"""What a caller hands a deployed detector, as requests for the model."""
+"""The inputs that a caller gives a deployed detector, and their conversion to requests for the model."""
 
 import io
 import itertools
@@ -49,12 +49,15 @@ def entries(
             entry = _renamed(entry, columns)
         if unknown := set(entry) - set(FIELDS):
             fixed = " A detector's prompt is the one that it was trained with." * ("prompt" in unknown)
-            raise HaluError(f"an input has the keys {', '.join(FIELDS)}, not {', '.join(sorted(unknown))}.{fixed}")
+            raise HaluError(
+                f"An input may have the keys {', '.join(FIELDS)}, not {', '.join(sorted(unknown))}. "
+                f"Rename or remove those.{fixed}"
+            )
         yield {"id": str(place), **entry}
 
 
 def read_ahead(waiting: Iterator[dict[str, Any]]) -> tuple[Iterator[dict[str, Any]], int | None]:
-    """Return the same entries and their number, which is None if they are too many to hold."""
+    """Count the entries for a progress bar. Return the same entries, and their number or None if they are too many."""
     held, characters = [], 0
     for entry in waiting:
         held.append(entry)
@@ -65,25 +68,27 @@ def read_ahead(waiting: Iterator[dict[str, Any]]) -> tuple[Iterator[dict[str, An
 
 
 def _renamed(entry: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
+    """Return a dictionary input with the caller's keys changed to halu's, as `columns` maps them."""
     ours = {field: entry[name] for field, name in columns.items() if name is not None and name in entry}
     return {key: value for key, value in entry.items() if key not in (*columns, *columns.values())} | ours
 
 
 def _examples(path: Location, task: Task, columns: Columns, judges_output: bool) -> Iterator[Example]:
-    """Read a table or a folder as a run would, but let no doubt about a column stop it unless that column is used."""
+    """Read a table or a folder as a run would, except that a doubtful column which scoring does not use is ignored."""
 
-    def started(settings: Columns) -> tuple[Example, Iterator[Example]]:
+    def open_examples(settings: Columns) -> tuple[Example, Iterator[Example]]:
+        """Return the first example and the rest. Reading the first makes the reader check the columns."""
         examples = iter_examples(DataConfig(path.uri, columns=dict(settings)), task, path)
         return next(examples), examples
 
     try:
-        first, rest = started(columns)
+        first, rest = open_examples(columns)
     except HaluError as refusal:
         if path.is_folder():
             raise
         needs_output = judges_output and columns.get("output", "output") is not None
         unused = dict.fromkeys(["hallucinated"] if needs_output else ["hallucinated", "output"])
-        first, rest = started({**unused, **columns})
+        first, rest = open_examples({**unused, **columns})
         # Labels show that some column holds the outputs, even if its name does not.
         if needs_output and first.output is None:
             raise refusal from None
@@ -91,11 +96,14 @@ def _examples(path: Location, task: Task, columns: Columns, judges_output: bool)
 
 
 def request_for(key: str, entry: Mapping[str, Any], task: Task) -> Request:
-    """`key` stands in for the caller's id, which need not be unique. Raises BadExample."""
+    """Turn an entry into a request for the engine, with its picture as bytes. Raises BadExample.
+
+    `key` identifies the request in place of the caller's id, which need not be unique.
+    """
     image, question = entry.get("image"), entry.get("question")
     if (image is not None, bool(question)) != (task.takes_image, task.takes_question):
         takes = f"{'an' if task.takes_image else 'no'} image and {'a' if task.takes_question else 'no'} question"
-        raise BadExample(f"this detector's task is {task}, which takes {takes}")
+        raise BadExample(f"This detector's task is {task}, which takes {takes}. Change the input to match.")
     if isinstance(image, Image):
         # Lossless and quick, and it keeps the orientation tag, so the picture goes the same way as a file.
         image.save(content := io.BytesIO(), "TIFF", exif={274: image.getexif().get(274, 1)})

@@ -1,4 +1,4 @@
-"""Decoding again from just before a risky mention, with that object barred."""
+"""Rewriting a caption: decoding starts again just before a risky mention, with that object's tokens barred."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -19,13 +19,15 @@ ROUNDS = 3
 
 @dataclass
 class _Draft:
+    """A caption that is being rewritten: its prompt's KV cache, its latest text and verdict, and what is barred."""
+
     prefix: Prefix
     row: Row
     verdict: Row
     barred_ids: set[int] = field(default_factory=set)
     barred: list[str] = field(default_factory=list)
 
-    def risky(self, threshold: float) -> Any:
+    def first_risky_mention(self, threshold: float) -> Any:
         return next((mention for mention in self.verdict.get("objects", ()) if mention["risk"] > threshold), None)
 
 
@@ -37,16 +39,22 @@ def rewrite(
     threshold: float,
     vocabulary: Vocabulary,
 ) -> list[Row]:
-    """A caption that is still risky after `ROUNDS` tries ends with its last safe sentence."""
+    """Generate captions, and rewrite each until no mention's risk is above `threshold`.
+
+    Returns each caption's verdict, with the categories that were `barred`. A caption that is still risky after `ROUNDS`
+    tries ends with its last safe sentence.
+    """
 
     def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
         for firsts in engine.drafts(prompts, groups, requests):
             verdicts = judge([row for _, row in firsts])
             drafts = [_Draft(*first, verdict) for first, verdict in zip(firsts, verdicts, strict=True)]
             for tries_left in reversed(range(ROUNDS + 1)):
-                if not (risky := [draft for draft in drafts if draft.risky(threshold)]):
+                if not (risky := [draft for draft in drafts if draft.first_risky_mention(threshold)]):
                     break
-                starts = [_cut(engine.model, draft, threshold, vocabulary, not tries_left) for draft in risky]
+                starts = [
+                    _bar_and_truncate(engine.model, draft, threshold, vocabulary, not tries_left) for draft in risky
+                ]
                 prefixes, barred = [draft.prefix for draft in risky], [draft.barred_ids for draft in risky]
                 rows = engine.teacher_force(
                     prefixes, engine.resume(prefixes, starts, barred) if tries_left else starts, groups
@@ -58,9 +66,14 @@ def rewrite(
     return engine.run(requests, work)
 
 
-def _cut(model: Model, draft: _Draft, threshold: float, vocabulary: Vocabulary, whole_sentence: bool) -> list[int]:
-    """Bar the first risky mention, and return the tokens that come before it."""
-    found, ids, ends = draft.risky(threshold), draft.row["token_ids"], draft.row["token_ends"]
+def _bar_and_truncate(
+    model: Model, draft: _Draft, threshold: float, vocabulary: Vocabulary, whole_sentence: bool
+) -> list[int]:
+    """Bar the draft's first risky mention, and return the tokens that come before it.
+
+    With `whole_sentence`, the tokens stop at the end of the last sentence before the mention.
+    """
+    found, ids, ends = draft.first_risky_mention(threshold), draft.row["token_ids"], draft.row["token_ends"]
     mention = Mention(found["category"], found["start"], found["end"])
     at = mention_tokens(mention, ends)[0]
     # A longer form's first token also begins other words, so it is barred only once it has been tried.

@@ -23,18 +23,24 @@ BATCH_SIZE, BATCH_WAIT_SECONDS = 16, 0.01
 
 
 def serve(load: Callable[[], Guard], host: str, port: int, max_queue: int) -> None:
-    """Until interrupted. `load` makes the guard, once here to check it and once in the replica."""
+    """Serve a detector over HTTP until the process is interrupted or terminated.
+
+    `load` makes the guard. It is called once here, so that a bad detector fails early, and once in the Ray Serve
+    replica.
+    """
     try:
         from halu.serving.http import LOOPBACK_NAMES, build_api
     except ImportError as error:
-        raise HaluError(f"serving needs {error.name}: install halu with its extra, `pip install '.[serve]'`") from error
+        raise HaluError(
+            f"Serving needs {error.name}. Install halu with its extra: `pip install '.[serve]'`."
+        ) from error
     token = os.environ.get(TOKEN_VARIABLE) or None
     if host not in LOOPBACK_NAMES and token is None:
-        raise HaluError(f"to listen on {host}, set {TOKEN_VARIABLE} to a secret that clients must send")
+        raise HaluError(f"To listen on {host}, set {TOKEN_VARIABLE} to a secret that clients must send.")
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, OverflowError) as error:
-        raise HaluError(f"cannot listen on {host}:{port}: {error}") from error
+        raise HaluError(f"halu cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error
     guard = load()
     about = {"detector": guard.detector.name, "when": guard.setup.when, "threshold": guard.saved.threshold}
     pool = Cluster(Resources(), Store(locate("."))).model_pool(
@@ -77,6 +83,7 @@ def serve(load: Callable[[], Guard], host: str, port: int, max_queue: int) -> No
 
 
 def answer_all(guard: Guard, actions: list[str], entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Answer a batch of requests, each an action and an input, with one call of the guard for each kind of action."""
     results: dict[int, dict[str, Any]] = {}
     for action in set(actions):
         places = [at for at, own in enumerate(actions) if own == action]

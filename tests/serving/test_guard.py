@@ -131,7 +131,7 @@ def test_a_loaded_model_is_used_and_another_model_prompt_or_processor_is_refused
     for arguments, message in [
         ({"model": other}, "was trained for"),
         ({"model": load(other)}, "was trained for"),
-        ({"model": module, "processor": processor}, "this processor makes other inputs"),
+        ({"model": module, "processor": processor}, "This processor makes other inputs"),
         ({"prompt": "Say more."}, "trained for the prompt"),
     ]:
         with pytest.raises(HaluError, match=message):

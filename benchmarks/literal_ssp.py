@@ -6,11 +6,12 @@ The tests hold the fast step equal to this one, and the benchmark times it besid
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from halu.inference.passes import EVALUATION_PROMPT
+from halu.detectors.ssp import EVALUATION_PROMPT
 from halu.training.prefix_cache import requests_of
 
 
 def literal_losses(detector, learner, engine, rows):
+    """Return each row's SSP loss, from a clean and a noisy forward pass over the whole text."""
     model = engine.model
     evaluation = model.tokenize(EVALUATION_PROMPT, after=".")
     prompts, clean, noisy, shifts, spans = [], [], [], [], []
@@ -41,6 +42,7 @@ def literal_losses(detector, learner, engine, rows):
 
 
 def _last_states(model, prompts, tails, layer):
+    """Return the last token's state at this layer, from one padded stock pass over each prompt and its tail."""
     # PaliGemma marks the text after its prompt with a 1; Qwen marks all text with a 0.
     marks = {"token_type_ids": int(model.module.config.model_type == "paligemma"), "mm_token_type_ids": 0}
     inputs = {}

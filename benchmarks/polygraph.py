@@ -1,4 +1,4 @@
-"""Answers with their uncertainty, beside lm-polygraph: the same model, prompts, estimators and NLI model.
+"""This benchmark times halu beside lm-polygraph, with the same model, prompts, estimators and NLI model.
 
 halu is timed as a whole command. lm-polygraph is timed on one batch with its models already loaded, and scaled.
 """
@@ -14,7 +14,7 @@ from lm_polygraph.utils.generation_parameters import GenerationParameters
 from benchmarks.processes import watch
 from benchmarks.timing import timed
 from halu.datasets.sources import DataConfig, read_examples
-from halu.detectors.baselines.consistency import Judged
+from halu.detectors.baselines.nli import NliDetector
 from halu.inference.samples import TEMPERATURE
 from halu.store.files import locate
 from halu.tasks import QA
@@ -40,22 +40,26 @@ WORK = {
 
 
 class Polygraph:
+    """This class holds lm-polygraph's loaded model and NLI model."""
+
     def __init__(self):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
         module = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
         decoding = GenerationParameters(temperature=TEMPERATURE, top_k=0)
         self.model = WhiteboxModel(module, self.tokenizer, MODEL, generation_parameters=decoding)
         # Its own loader takes first-generation DeBERTa only.
-        nli = transformers.AutoModelForSequenceClassification.from_pretrained(Judged.nli_model)
+        nli = transformers.AutoModelForSequenceClassification.from_pretrained(NliDetector.nli_model)
         nli.config.label2id = {label.upper(): at for label, at in nli.config.label2id.items()}
-        words = transformers.AutoTokenizer.from_pretrained(Judged.nli_model)
+        words = transformers.AutoTokenizer.from_pretrained(NliDetector.nli_model)
         self.nli = SimpleNamespace(deberta=nli, deberta_tokenizer=words, batch_size=16, device="cpu")
 
     def prompt(self, question):
+        """Return the text that halu would give the model for this question."""
         chat = [{"role": "user", "content": QA.prompt.format(question=question)}]
         return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) + REPLY_START
 
     def estimate(self, questions, kinds):
+        """Answer these questions as one batch, and run these estimator classes on the answers."""
         UEManager(
             Dataset([self.prompt(question) for question in questions], [""] * len(questions), len(questions)),
             self.model,
@@ -72,6 +76,7 @@ class Polygraph:
 
 
 def main(options):
+    """Print each tool's seconds per question, without sampling and with it."""
     questions = [e.question for e in read_examples(DataConfig(options.questions), QA, locate("."))]
     polygraph = Polygraph()
     for command, (counts, batches, kinds) in WORK.items():

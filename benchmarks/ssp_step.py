@@ -1,4 +1,4 @@
-"""One SSP training step, fast and literal, on random weights. `--shapes llava-13b` needs a GPU."""
+"""This benchmark times one SSP training step, fast and literal, on random weights. `--shapes llava-13b` needs a GPU."""
 
 import itertools
 import statistics
@@ -22,6 +22,7 @@ BATCH = 4
 
 
 def examples(model, count, prefix_tokens, answer_tokens):
+    """Return made-up labelled rows, whose prompts and answers have about these numbers of tokens."""
     sees = model.family.sees_images
     rows = [
         {
@@ -39,10 +40,10 @@ def examples(model, count, prefix_tokens, answer_tokens):
 
 
 def steps(model, rows, literal, cache_gb=8.0):
-    """Each step's seconds and peak memory, round and round the rows, after an epoch that fills the caches."""
+    """Fill the caches, and return an endless iterator of each training step's seconds and peak memory."""
     prompting = Prompting(VQA if model.family.sees_images else QA, "{question}", 96)
-    shape = ModelInfo("random", model.n_layers, model.text_config.hidden_size, 0)
-    detector = Ssp(DetectorContext(ModelConfig("random"), prompting, shape, ()))
+    model_info = ModelInfo("random", model.n_layers, model.text_config.hidden_size, 0)
+    detector = Ssp(DetectorContext(ModelConfig("random"), prompting, model_info, ()))
     training = TrainingContext.on(Engine(model, prompting), cache_gb)
     learner = detector.build(training).to(model.device)
     optimizer = detector.optimizer_for(learner)
@@ -64,11 +65,13 @@ def steps(model, rows, literal, cache_gb=8.0):
 
 
 def summary(timings):
+    """Return the median seconds and the highest peak memory of these steps."""
     seconds, peaks = zip(*timings, strict=True)
     return statistics.median(seconds), max(peaks)
 
 
 def main(options):
+    """Print the time of a literal step and of a fast one."""
     name = "llava-13b" if "llava-13b" in (options.shapes or ()) else "smollm2-135m"
     torch.backends.cuda.enable_cudnn_sdp(False)
     model = shapes.build(name)

@@ -1,5 +1,6 @@
-"""Setups and rows for testing detectors in one process."""
+"""Detector contexts and rows for testing detectors in one process."""
 
+import functools
 from dataclasses import replace
 
 from halu.detectors.base import DetectorContext
@@ -10,17 +11,23 @@ from halu.tasks import CAPTION, QA, VQA
 from tests import tiny
 
 
-def setup_for(folder, task=None, **changes):
+@functools.cache
+def _described(folder):
     model = ModelConfig(folder, dtype="float32")
-    model_info = read_model_info(model)
+    return replace(model, revision=resolve_revision(model)), read_model_info(model)
+
+
+def setup_for(folder, task=None, **changes):
+    """Return a `DetectorContext` for a tiny model, whose folder is read only once in a test session."""
+    model, model_info = _described(folder)
     task = task or (VQA if model_info.sees_images else QA)
     prompting = Prompting(task, "what is in the image" if task is CAPTION else "{question}", 10)
-    setup = DetectorContext(replace(model, revision=resolve_revision(model)), prompting, model_info, (1, 2, 3, 4))
+    setup = DetectorContext(model, prompting, model_info, (1, 2, 3, 4))
     return replace(setup, labelled_spans=task.span_kind, **changes)
 
 
 def answered(setup, count):
-    """Questions with made-up answers and noise prompts, all of mixed length."""
+    """Return labelled questions with made-up answers and noise prompts, all of mixed length."""
     words = len(tiny.SPECIAL)
     rows = [
         {
@@ -35,4 +42,9 @@ def answered(setup, count):
         }
         for i in range(count)
     ]
+    return held(rows)
+
+
+def held(rows):
+    """Return these dictionaries as `Rows`."""
     return Rows(HeldColumns(rows), [row["id"] for row in rows])

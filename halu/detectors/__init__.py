@@ -1,1 +1,1 @@
-"""One file per method, behind one interface."""
+"""This package holds the detectors, with one file for each method, behind the interface in `base`."""

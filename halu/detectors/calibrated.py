@@ -1,4 +1,4 @@
-"""A fitted detector as files: safetensors and JSON, so that loading one runs no code of its own."""
+"""This module saves and loads a fitted detector as safetensors and JSON, so that loading one runs no code."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -21,15 +21,19 @@ CARD, WEIGHTS = "detector.json", "weights.safetensors"
 
 @dataclass
 class CalibratedDetector:
+    """A calibrated detector is a fitted one, with the map from its scores to risks and a threshold on the risk."""
+
     detector: Detector
     calibrator: Calibrator
     threshold: float = 0.5
     """An output is flagged when its risk is above this."""
     promise: str | None = None
+    """What the threshold was chosen to guarantee, in words."""
     labels: str = ""
     """Where the labels that it learned from came from."""
 
     def save(self, folder: Location) -> None:
+        """Write `detector.json` and `weights.safetensors` into this folder."""
         detector = self.detector
         weights = {name: np.asarray(value, order="C") for name, value in detector.weights.items()}
         (folder / WEIGHTS).write(safetensors.numpy.save(weights))
@@ -47,12 +51,14 @@ class CalibratedDetector:
 
     @staticmethod
     def load(folder: Location, kind: type[Detector] | None = None) -> "CalibratedDetector":
-        """`kind` is the class of a detector that is not built in."""
+        """Read the detector that was saved in this folder. `kind` is its class, if it is not built in."""
         card = read_card(folder)
         if card is None:
-            raise HaluError(f"{folder} is not a detector: it has no {CARD}. `halu export` makes one")
+            raise HaluError(f"{folder} is not a detector, since it has no {CARD}. Make one with `halu export`.")
         if kind is None and card["detector"] not in registry.DETECTORS:
-            raise HaluError(f"{card['detector']!r} is not a built-in detector: give its class, as --code FILE.py:CLASS")
+            raise HaluError(
+                f"{card['detector']!r} is not a built-in detector. Give its class, as --code FILE.py:CLASS."
+            )
         kind = kind or registry.find(card["detector"])
         if kind.name != card["detector"] or card.get("code") not in (None, registry.code_digest(kind)):
             raise HaluError(
@@ -62,8 +68,10 @@ class CalibratedDetector:
         try:
             weights = safetensors.numpy.load((folder / WEIGHTS).read())
         except (FileNotFoundError, safetensors.SafetensorError) as error:
-            raise HaluError(f"{folder / WEIGHTS} is missing or damaged: {error}") from error
-        detector = kind(_setup(card["setup"]), weights, **card["settings"])
+            raise HaluError(
+                f"{folder / WEIGHTS} is missing or damaged ({error}). Export the detector again."
+            ) from error
+        detector = kind(_context_from_json(card["setup"]), weights, **card["settings"])
         return CalibratedDetector(
             detector, Calibrator(**card["calibrator"]), card["threshold"], card["promise"], card["labels"]
         )
@@ -74,7 +82,8 @@ def read_card(folder: Location) -> dict[str, Any] | None:
     return read_record(folder / CARD, format1.detector_card)
 
 
-def _setup(record: dict[str, Any]) -> DetectorContext:
+def _context_from_json(record: dict[str, Any]) -> DetectorContext:
+    """Rebuild a detector's context from the `setup` entry of its `detector.json`."""
     parts: dict[str, Any] = {
         "model": ModelConfig(**record["model"]),
         "prompting": Prompting.from_json(record["prompting"]),

@@ -1,4 +1,4 @@
-"""A linear probe on the output's states: ridge, with its penalty chosen by leaving groups out."""
+"""`linear` is a linear probe on one of the output's states."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from halu.store.rows import Rows
 
 @dataclass
 class OnOutputState(Detector):
-    """A detector of one of the output's states. Validation chooses which."""
+    """A detector of this kind reads the output's last or mean state at one layer. Validation chooses which."""
 
     tap: str = "output_mean"
     layer: int | None = None
@@ -28,6 +28,8 @@ class OnOutputState(Detector):
 
 
 class Linear(OnOutputState, CrossValidated):
+    """The probe is a ridge regression, whose penalty is chosen by leaving groups out."""
+
     name = "linear"
 
     def fit_all(self, rows: Rows) -> np.ndarray:

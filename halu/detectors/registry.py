@@ -1,14 +1,18 @@
-"""Detectors by name. A new one is one file and one line here, or a path to a file of the user's own."""
+"""The registry finds detectors and their extra passes. A new detector is one file, and one line here."""
 
 import importlib
 import importlib.util
 import sys
 import types
-from difflib import get_close_matches
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from halu.detectors.base import Detector
-from halu.errors import HaluError
+from halu.detectors.baselines.nli import nli_model_of
+from halu.errors import HaluError, suggestion
+from halu.inference.passes import ExtraPass, NliPass
+from halu.inference.samples import SamplesPass
 from halu.store.records import fingerprint
 
 DETECTORS = {
@@ -26,34 +30,60 @@ DETECTORS = {
     "ssp": "ssp:Ssp",
     "tsv": "tsv:Tsv",
     "haloscope": "baselines.haloscope:HaloScope",
-    "harp": "baselines.probes:Harp",
+    "harp": "baselines.harp:Harp",
     "glsim": "baselines.glsim:GlSim",
     "ccs": "baselines.ccs:Ccs",
-    "egh": "baselines.probes:Egh",
-    "p_true": "baselines.self_evaluation:PTrue",
-    "verbalised": "baselines.self_evaluation:Verbalised",
-    "lexical_similarity": "baselines.consistency:LexicalSimilarity",
-    "eigenscore": "baselines.consistency:EigenScore",
-    "semantic_entropy": "baselines.consistency:SemanticEntropy",
-    "selfcheck_nli": "baselines.consistency:SelfCheckNli",
+    "egh": "baselines.egh:Egh",
+    "p_true": "baselines.p_true:PTrue",
+    "verbalised": "baselines.verbalised:Verbalised",
+    "lexical_similarity": "baselines.lexical_similarity:LexicalSimilarity",
+    "eigenscore": "baselines.eigenscore:EigenScore",
+    "semantic_entropy": "baselines.semantic_entropy:SemanticEntropy",
+    "selfcheck_nli": "baselines.selfcheck_nli:SelfCheckNli",
 }
 ALWAYS_BESIDE = ("constant", "length", "perplexity")
+"""The trivial baselines, which every run includes."""
+PASSES = {
+    "ssp:NoisePass": ("noise",),
+    "baselines.p_true:VerdictPass": ("verdict", "said_true", "said_false"),
+    "baselines.verbalised:ConfidencePass": ("confidence",),
+    "baselines.egh:UnpromptedPass": ("prompt_shift", "prompt_gradient"),
+    "baselines.semantic_entropy:EntailmentPass": ("meanings",),
+    "baselines.selfcheck_nli:ContradictionPass": ("contradictions",),
+}
+"""Each method's extra pass with its columns, so that a method's file is imported only when a column is needed."""
 
 
 def find(name: str) -> type[Detector]:
-    """A built-in detector, or `path/to/file.py:ClassName`."""
+    """Return the class of a built-in detector by its name, or of a user's own by `path/to/file.py:ClassName`."""
     path, _, class_name = name.rpartition(":")
     if path.endswith(".py"):
         return _from_file(Path(path), class_name)
     if name not in DETECTORS:
-        near = get_close_matches(name, DETECTORS, 1)
-        hint = f"Did you mean {near[0]}?" if near else f"There are {', '.join(DETECTORS)}"
-        raise HaluError(f"there is no detector {name!r}. {hint}")
-    module, _, class_name = DETECTORS[name].partition(":")
-    return getattr(importlib.import_module(f"halu.detectors.{module}"), class_name)
+        raise HaluError(f"There is no detector {name!r}. {suggestion(name, DETECTORS)}")
+    return _import_class(DETECTORS[name])
+
+
+def passes_filling(columns: Iterable[str]) -> list[type[ExtraPass]]:
+    """Return the extra passes that fill any of these columns, after the `samples` pass if one depends on it."""
+    needed = set(columns)
+    kinds = [_import_class(place) for place, filled in PASSES.items() if needed.intersection(filled)]
+    if needed.intersection(SamplesPass.schema.names) or any(kind.keyed_on == "samples" for kind in kinds):
+        return [SamplesPass, *kinds]
+    return kinds
+
+
+def passes_for(detectors: Sequence[Detector]) -> list[ExtraPass]:
+    """Return the extra passes that these detectors of one model need, ready for `run_passes`."""
+    passes: list[ExtraPass] = []
+    for kind in passes_filling(column for detector in detectors for column in detector.needs()):
+        model_info = detectors[0].setup.model_info
+        passes.append(kind(model_info, nli_model_of(detectors)) if issubclass(kind, NliPass) else kind(model_info))
+    return passes
 
 
 def is_built_in(kind: type[Detector]) -> bool:
+    """Return whether a detector class ships with halu."""
     return kind.__module__.startswith("halu.detectors.")
 
 
@@ -62,9 +92,16 @@ def code_digest(kind: type[Detector]) -> str | None:
     return getattr(kind, "source_digest", None)
 
 
+def _import_class(place: str) -> Any:
+    """Import the class that `module:Class` names, within `halu.detectors`."""
+    module, _, class_name = place.partition(":")
+    return getattr(importlib.import_module(f"halu.detectors.{module}"), class_name)
+
+
 def _from_file(path: Path, class_name: str) -> type[Detector]:
+    """Run a user's Python file, and return its detector class of this name."""
     if not path.is_file():
-        raise HaluError(f"there is no file {path}")
+        raise HaluError(f"There is no file {path}. Name a detector of your own as FILE.py:CLASS.")
     source = importlib.util.decode_source(path.read_bytes())
     # The module is named by its text and run from that text, so no other file's or earlier edit's code can stand in.
     module = types.ModuleType(f"halu_plugin_{fingerprint(source)}")
@@ -72,8 +109,10 @@ def _from_file(path: Path, class_name: str) -> type[Detector]:
     exec(compile(source, path, "exec"), vars(module))
     kind = getattr(module, class_name, None)
     if not (isinstance(kind, type) and issubclass(kind, Detector) and hasattr(kind, "name")):
-        raise HaluError(f"{path} has no Detector class {class_name} with a `name`")
+        raise HaluError(
+            f"{path} has no Detector class {class_name} with a `name`. Check the class, and set its `name`."
+        )
     if kind.name in DETECTORS:
-        raise HaluError(f"{path}: the name {kind.name!r} is taken by a built-in detector")
+        raise HaluError(f"In {path}, the name {kind.name!r} is taken by a built-in detector. Choose another `name`.")
     kind.source_digest = fingerprint([kind.__qualname__, source])  # type: ignore[attr-defined]
     return kind

@@ -1,81 +1,125 @@
-"""What a model is asked beyond its output. Each pass fills the columns that `columns.PASSES` gives it."""
+"""The interface of an extra pass: more work with the model, after its output is written, that fills columns.
 
-from collections.abc import Iterable, Iterator, Sequence
+A method defines its pass in its own file, as a subclass of `OutputPass`, `FollowUpPass` or `NliPass`. This module
+imports without torch, so that a run can be planned without it.
+"""
 
-from halu.errors import HaluError
-from halu.features.columns import NLI_PASSES, PASSES, NliModel
-from halu.inference.decode import Job
-from halu.inference.engine import Engine
-from halu.inference.entailment import judge, load_nli
-from halu.inference.follow_ups import FOLLOW_UPS, follow_up
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+
+import pyarrow as pa
+
 from halu.inference.interfaces import Request, Row
-from halu.inference.samples import draw_samples
-from halu.inference.stopwatch import charged
-from halu.models.config import Prompting
-from halu.models.model import Prompt
-from halu.tasks import QA
+from halu.models.config import ModelConfig
+from halu.models.info import ModelInfo
 
-EVALUATION_PROMPT = "Is the proposed answer: (A) True (B) False The proposed answer is:"
-STATIC_NOISE = "That is how I would put it, anyway."
-NOISE_PROMPT = (
-    "Write one short sentence to follow the answer below. It adds a stylistic remark and leaves the meaning "
-    "alone. Output nothing else.\n{question}"
-)
-NOISE_TOKENS = 16
+if TYPE_CHECKING:
+    from halu.inference.engine import Engine
+    from halu.inference.entailment import Nli, Statements
+    from halu.inference.follow_ups import FollowUpBatch
 
 
-def write_noise(engine: Engine, requests: Sequence[Request]) -> list[Row]:
-    """SSP's noise prompts. They are about the wording, so a VLM writes them without the image."""
-    model = engine.model
-    writer = Engine(model, Prompting(QA, NOISE_PROMPT, NOISE_TOKENS), engine.batch_size)
+@dataclass(frozen=True)
+class ExtraPass(ABC):
+    """An extra pass is computed once and stored, for all the detectors that name one of its columns in `needs`."""
 
-    def about(request: Request) -> Request:
-        answer, _ = model.detokenize(list(request.token_ids or ()))
-        question = request.question or engine.prompting.text(None, None)
-        return Request(request.id, question=f"Question: {question}\nAnswer: {answer}")
+    model_info: ModelInfo
 
-    def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
-        jobs = (Job(prefix.id, prefix, NOISE_TOKENS) for prefix in writer.prefill(prompts))
-        for id, trace in writer.decode(jobs, len(requests)):
-            line = model.detokenize(trace.ids)[0].partition("\n")[0]
-            sentence, stop, _ = line.partition(". ")
-            yield {"id": id, "noise": (sentence + stop).strip()}
+    name: ClassVar[str]
+    schema: ClassVar[pa.Schema]
+    """The columns that the pass fills."""
+    version: ClassVar[int] = 1
+    """Raise it whenever the values would come out otherwise, as after a change of prompt. Old rows are then redone."""
+    keyed_on: ClassVar[Literal["output", "samples"]] = "output"
+    """What a row is computed from: the example's exact output, or that output with its exact samples."""
+    hidden_vectors: ClassVar[int] = 0
+    """How many vectors of the model's width a row holds. A dry run estimates disk space from it."""
 
-    rows = writer.run([about(request) for request in requests], work)
-    return [{"id": row["id"], "noise": row.get("noise") or STATIC_NOISE} for row in rows]
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The settings that decide the pass's values, beside its name and version."""
+        return {}
+
+
+class OutputPass(ExtraPass):
+    """An output pass drives the engine itself, and shares no work with other passes."""
+
+    @abstractmethod
+    def run(self, engine: "Engine", requests: Sequence[Request]) -> list[Row]:
+        """Return a row for each request, in order. The requests carry their outputs' `token_ids`."""
+
+
+class Question(NamedTuple):
+    """A question is put to the model as the next turn of the conversation, after its output."""
+
+    text: str
+    reply_start: str
+    """The words that the model's reply is begun with."""
+
+
+class FollowUpPass(ExtraPass):
+    """A follow-up pass continues from the prompt's KV cache. All follow-up passes share one prefill."""
+
+    question: ClassVar[Question | None] = None
+
+    @abstractmethod
+    def compute(self, batch: "FollowUpBatch") -> list[Row]:
+        """Return the pass's columns, as tensors, for each example of the batch."""
+
+
+class NliModel(NamedTuple):
+    """A natural language inference (NLI) model is named by a hub name or a folder, and a revision."""
+
+    name: str
+    revision: str
+
+
+@dataclass(frozen=True)
+class NliPass(ExtraPass):
+    """An NLI pass runs a natural language inference model on the texts that the `samples` pass drew."""
+
+    nli_model: NliModel
+
+    keyed_on = "samples"
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return {"nli": ModelConfig(self.nli_model.name).short_name, "nli_revision": self.nli_model.revision}
+
+    @abstractmethod
+    def compute(self, nli: "Nli", examples: Sequence["Statements"]) -> list[Row]:
+        """Return the pass's columns for each example."""
 
 
 def run_passes(
-    engine: Engine,
+    engine: "Engine",
     requests: Sequence[Request],
-    names: Iterable[str],
-    nli: NliModel | None = None,
+    passes: Sequence[ExtraPass],
     samples: list[Row] | None = None,
     seconds: dict[str, float] | None = None,
 ) -> Iterator[tuple[str, list[Row]]]:
-    """The name and rows of each of these passes, and of those that they depend on, as it ends.
+    """Run these passes, and yield each one's name and rows as it ends.
 
-    The requests carry the outputs' token ids. `nli` is for `columns.NLI_PASSES`, which judge the stored rows
-    `samples` if there are any, and else draw them. Each pass's time is added to `seconds`.
+    Args:
+        requests: The examples, with their outputs' `token_ids`.
+        samples: Stored rows of the `samples` pass. NLI passes need them unless that pass is among `passes`.
+        seconds: Each pass's time is added to this, under its name.
     """
-    names, seconds = list(dict.fromkeys(names)), {} if seconds is None else seconds
-    judged = [name for name in names if name in NLI_PASSES]
-    if unknown := [name for name in names if name not in PASSES]:
-        raise HaluError(f"there is no pass {unknown[0]!r}. There are {', '.join(PASSES)}")
-    if judged and nli is None:
-        raise HaluError(f"the {judged[0]} pass needs an NLI model")
-    if "noise" in names:
-        with charged(seconds, ["noise"]):
-            rows = write_noise(engine, requests)
-        yield "noise", rows
-    if asked := [name for name in names if name in FOLLOW_UPS]:
-        yield from follow_up(engine, requests, asked, seconds).items()
-    if "samples" in names or (judged and samples is None):
-        with charged(seconds, ["samples"]):
-            samples = draw_samples(engine, requests)
-        yield "samples", samples
-    for name in judged:
-        loaded = load_nli(nli, engine.model.device)
-        with charged(seconds, [name]):
-            rows = judge(engine, requests, samples or [], loaded, name)
-        yield name, rows
+    from halu.inference.follow_ups import run_follow_ups
+    from halu.inference.stopwatch import charge_time
+
+    seconds = {} if seconds is None else seconds
+    if follow_ups := [each for each in passes if isinstance(each, FollowUpPass)]:
+        yield from run_follow_ups(engine, requests, follow_ups, seconds).items()
+    for output_pass in (each for each in passes if isinstance(each, OutputPass)):
+        with charge_time(seconds, [output_pass.name]):
+            rows = output_pass.run(engine, requests)
+        samples = rows if output_pass.name == "samples" else samples
+        yield output_pass.name, rows
+    for nli_pass in (each for each in passes if isinstance(each, NliPass)):
+        from halu.inference.entailment import run_nli_pass
+
+        assert samples is not None, f"The {nli_pass.name} pass needs the rows of the samples pass."
+        yield nli_pass.name, run_nli_pass(engine, requests, samples, nli_pass, seconds)

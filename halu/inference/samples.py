@@ -1,52 +1,71 @@
-"""Other outputs that the model might have given."""
+"""The `samples` pass draws other outputs that the model might have given. This module imports without torch."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-import torch
+import pyarrow as pa
 
-from halu.features.taps import Trace
-from halu.inference.decode import Job
-from halu.inference.engine import Engine, checked_row
+from halu.features.columns import VECTOR
 from halu.inference.interfaces import Request, Row
-from halu.models.model import Prompt
+from halu.inference.passes import OutputPass
+
+if TYPE_CHECKING:
+    from halu.features.taps import Trace
+    from halu.inference.engine import Engine
+    from halu.models.model import Prompt
 
 SAMPLES, TEMPERATURE = 10, 0.5
 
 
-def draw_samples(engine: Engine, requests: Sequence[Request]) -> list[Row]:
-    """A prompt runs once for all its samples. Log-probabilities are the model's own, at temperature 1."""
-    model, limit = engine.model, engine.prompting.max_new_tokens
-    middle = max(1, model.n_layers // 2)
-    # Sharing a slot is tested on a CPU only.
-    together = 1 if engine.on_gpu else SAMPLES
+class SamplesPass(OutputPass):
+    """This pass samples ten outputs from one prefill of each prompt, seeded by the request's id and their number.
 
-    def columns(traces: list[Trace]) -> Row:
-        return {
-            "samples": [model.detokenize(trace.ids)[0] for trace in traces],
-            "sample_lengths": [len(trace.ids) for trace in traces],
-            "sample_logprobs": torch.tensor([float(sum(trace.logprobs)) for trace in traces]),
-            "sample_last": torch.stack([trace.last_D[middle] for trace in traces]),
-            "sample_mean": torch.stack([trace.mean_D[middle] for trace in traces]),
+    It keeps each sample's text, length, log-probability at temperature 1, and last and mean state at the middle layer.
+    """
+
+    name = "samples"
+    schema = pa.schema(
+        {
+            "samples": pa.list_(pa.string()),
+            "sample_lengths": pa.list_(pa.int32()),
+            "sample_logprobs": VECTOR,
+            "sample_last": pa.list_(VECTOR),
+            "sample_mean": pa.list_(VECTOR),
         }
+    )
+    hidden_vectors = 2 * SAMPLES
 
-    def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
-        jobs = (
-            Job(prefix.id, prefix, limit, TEMPERATURE, _seeds(prefix.id)[at : at + together])
-            for prefix in engine.prefill(prompts)
-            for at in range(0, SAMPLES, together)
-        )
-        drawn: dict[str, dict[str, Trace]] = defaultdict(dict)
-        for id, trace in engine.decode(jobs, SAMPLES * len(requests), [middle]):
-            drawn[id] |= dict.fromkeys(trace.seeds, trace)
-            if len(drawn[id]) == SAMPLES:
-                by_seed = drawn.pop(id)
-                yield checked_row(id, columns([by_seed[seed] for seed in _seeds(id)]))
+    def run(self, engine: "Engine", requests: Sequence[Request]) -> list[Row]:
+        import torch
 
-    # Without their outputs, so that the context is checked for a sample of full length.
-    return engine.run([replace(request, output=None, token_ids=None) for request in requests], work)
+        from halu.inference.decode import Job
+        from halu.inference.engine import checked_row
 
+        limit, layer = engine.prompting.max_new_tokens, self.model_info.middle
 
-def _seeds(id: str) -> list[str]:
-    return [f"{id} {number}" for number in range(SAMPLES)]
+        def columns(traces: list["Trace"]) -> Row:
+            return {
+                "samples": [engine.model.detokenize(trace.ids)[0] for trace in traces],
+                "sample_lengths": [len(trace.ids) for trace in traces],
+                "sample_logprobs": torch.tensor([float(sum(trace.logprobs)) for trace in traces]),
+                "sample_last": torch.stack([trace.last_D[layer] for trace in traces]),
+                "sample_mean": torch.stack([trace.mean_D[layer] for trace in traces]),
+            }
+
+        def work(prompts: Iterable["Prompt"]) -> Iterator[Row]:
+            jobs = (
+                Job((prefix.id, number), prefix, limit, TEMPERATURE, seed=f"{prefix.id} {number}")
+                for prefix in engine.prefill(prompts)
+                for number in range(SAMPLES)
+            )
+            drawn: dict[str, dict[int, Trace]] = defaultdict(dict)
+            for (id, number), trace in engine.decode(jobs, SAMPLES * len(requests), [layer]):
+                drawn[id][number] = trace
+                if len(drawn[id]) == SAMPLES:
+                    by_number = drawn.pop(id)
+                    yield checked_row(id, columns([by_number[at] for at in range(SAMPLES)]))
+
+        # The outputs are dropped, so that the context is checked for room for a sample of full length.
+        return engine.run([replace(request, output=None, token_ids=None) for request in requests], work)

@@ -1,4 +1,4 @@
-"""Charging time to the passes that it was spent for."""
+"""This module measures the time that each extra pass costs."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -8,8 +8,11 @@ import torch
 
 
 @contextmanager
-def charged(seconds: dict[str, float], names: Iterable[str]) -> Iterator[None]:
-    """Shared work is charged in full to each, so a pass's cost does not depend on what ran beside it."""
+def charge_time(seconds: dict[str, float], names: Iterable[str]) -> Iterator[None]:
+    """Add the time that the block takes to `seconds`, under each of these names.
+
+    Shared work is charged in full to each pass, so a pass's cost does not depend on what ran beside it.
+    """
     start = time.monotonic()
     yield
     if torch.cuda.is_initialized():

@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from halu.cluster.resources import Cluster
 from halu.config.experiment import Experiment
-from halu.detectors.baselines.consistency import nli_of
 from halu.errors import HaluError
 from halu.models.config import ModelConfig
 from halu.models.info import ModelInfo
@@ -47,9 +46,8 @@ class Collection:
         prompting = prompting_for(experiment, model, model_info)
         self.spec = spec = GenerationSpec(cluster.store, model, model_info, prompting, cluster.resources.batch_size)
         self.detector_plans, groups, passes = required_features(experiment, cluster, model, model_info, data.labeller)
-        self.nli = nli_of(detector for plan in self.detector_plans for detector in plan.boundary_configs)
         self.taps = {group: spec.taps(group) for group in groups}
-        self.passes = pass_artifacts(spec, passes, self.nli)
+        self.extra_passes, self.passes = passes, pass_artifacts(spec, passes)
         self.finding = FindWorker(cluster.store, data.labeller) if data.labeller.finds_objects else None
         self.labelling = LabelWorker(spec, data.labeller, self.finding)
         self._errors: dict[int, str] = {}
@@ -119,8 +117,8 @@ class Collection:
     def run_extra_passes(self) -> None:
         """Ask the model for what some detectors need beyond its output, such as samples."""
         if self.passes:
-            self._run(PassWorker(self.spec, self.passes, self.nli), self._keys("output_key"))
-        if (judging := PassWorker(self.spec, self.passes, self.nli, on_samples=True)).required:
+            self._run(PassWorker(self.spec, self.extra_passes), self._keys("output_key"))
+        if (judging := PassWorker(self.spec, self.extra_passes, on_samples=True)).required:
             self._run(judging, self.index.pointers["samples"].values("output_key").combine_chunks())
 
     @property

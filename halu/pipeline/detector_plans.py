@@ -1,4 +1,4 @@
-"""Working out which detectors a run tries on a model, and which taps and extra passes they need."""
+"""This module works out which detectors a run tries on a model, and which taps and extra passes they need."""
 
 import functools
 from collections import Counter
@@ -12,6 +12,7 @@ from halu.detectors import registry
 from halu.detectors.base import Detector, DetectorContext
 from halu.errors import HaluError
 from halu.features import columns
+from halu.inference.passes import ExtraPass
 from halu.labels.rules import Labeller
 from halu.models.config import ModelConfig, Prompting
 from halu.models.info import ModelInfo
@@ -21,7 +22,7 @@ from halu.tasks import TASKS, Task, default_task, find_task
 
 @dataclass
 class DetectorPlan:
-    """One detector on one side of generation, with the settings that its sweep will try."""
+    """A plan is one detector on one side of generation, with the settings that its sweep will try."""
 
     kind: type[Detector]
     setup: DetectorContext
@@ -70,7 +71,7 @@ def prompting_for(experiment: Experiment, model: ModelConfig, model_info: ModelI
 
 def required_features(
     experiment: Experiment, cluster: Cluster, model: ModelConfig, model_info: ModelInfo, labeller: Labeller
-) -> tuple[list[DetectorPlan], list[str], list[str]]:
+) -> tuple[list[DetectorPlan], list[str], list[ExtraPass]]:
     """Return the run's detectors, the tap groups to collect, and the extra passes to run."""
     named_layers = {"paper": model_info.paper_layers, "all": range(1, model_info.n_layers + 1)}
     chosen = experiment.taps.layers
@@ -87,7 +88,7 @@ def required_features(
     groups |= {group for group in map(columns.group_of, needs) if group}
     for group in groups:
         columns.check_group(group, model_info)
-    return plans, sorted(groups), columns.passes_for(needs)
+    return plans, sorted(groups), registry.passes_for([each for plan in plans for each in plan.boundary_configs])
 
 
 def _detector_plans(experiment: Experiment, setup: DetectorContext, on_gpu: bool) -> list[DetectorPlan]:
@@ -107,9 +108,10 @@ def _detector_plans(experiment: Experiment, setup: DetectorContext, on_gpu: bool
         sides = [replace(setup, when=when) for when in kind.sides]
         supported = [side for side in sides if not kind.unsupported_reason(side)]
         if named and not supported:
-            message = f"The detector {kind.name} cannot run on {setup.model.name}: {kind.unsupported_reason(sides[0])}."
+            reason = str(kind.unsupported_reason(sides[0])).rstrip(".")
+            message = f"The detector {kind.name} cannot run on {setup.model.name}: {reason}."
             if len(experiment.model) == 1:
-                raise HaluError(message)
-            say(message)
+                raise HaluError(f"{message} Remove it from `detectors`.")
+            say(f"{message} It is left out for this model.")
         plans += [DetectorPlan(kind, side, search_for(kind, side, config, on_gpu)) for side in supported]
     return plans

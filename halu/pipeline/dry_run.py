@@ -18,7 +18,6 @@ from halu.store import format1
 from halu.store.store import Store
 
 SMALL_BATCH = 8
-PASS_VECTORS = {"samples": 20, "verdict": 6, "unprompted": 2}
 PHOTO_BYTES, TEXT_BYTES = 160_000, 500
 
 
@@ -63,7 +62,7 @@ def _stages(
     rows += [row(group, _numbers_per_row(group, model_info, new) * value_bytes(model.dtype)) for group in groups]
     rows += [
         row("labels", TEXT_BYTES),
-        *(row(name, TEXT_BYTES + PASS_VECTORS.get(name, 0) * 4 * model_info.hidden, running) for name in passes),
+        *(row(each.name, TEXT_BYTES + each.hidden_vectors * 4 * model_info.hidden, running) for each in passes),
     ]
     for detector_plan in detector_plans:
         depth = detector_plan.depth

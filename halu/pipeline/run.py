@@ -10,9 +10,9 @@ import pyarrow as pa
 import halu
 from halu.cluster.resources import Cluster
 from halu.config.experiment import Experiment
+from halu.detectors.registry import passes_filling
 from halu.evaluation.leaderboard import grid_rows, leaderboard
 from halu.evaluation.selection import Finalist
-from halu.features.columns import passes_for
 from halu.pipeline.collection import Collection
 from halu.pipeline.labelled_splits import LabelledSplits, check_both_classes, check_split_sizes, labelled_splits
 from halu.pipeline.plan import plan
@@ -140,8 +140,8 @@ def _results(
     finalists = []
     for sweep in sweeps:
         if finalist := Finalist.load(sweep.kind.name, sweep.setup.when, sweep.folder):
-            passes = passes_for((sweep.folder.finalist() or {})["needs"])
-            extra = sum(tested.index.seconds_per_row(name) for name in passes)
+            passes = passes_filling((sweep.folder.finalist() or {})["needs"])
+            extra = sum(tested.index.seconds_per_row(each.name) for each in passes)
             finalists.append(replace(finalist, seconds_per_row=finalist.seconds_per_row + extra))
     rows = leaderboard(finalists, Rows(splits.columns, splits.split.test), test_scores) if finalists else []
     return tuple(shared | row for row in rows)

@@ -1,1 +1,1 @@
-"""The loop that trains through a frozen model, and its prefix cache."""
+"""This package holds the loop that trains through a frozen model, and its prefix cache."""

@@ -1,4 +1,4 @@
-"""What a training run holds: the frozen model, its prefix cache, and the workers that share the batches."""
+"""A training context holds the frozen model, its prefix cache, and the ranks that share the batches."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,32 +19,36 @@ SCORING_ROWS = 8
 
 
 class DistributedStrategy:
-    """The workers that train together: here one process. DeepSpeed's team overrides each method."""
+    """A strategy says how ranks train together. This one is a single process, and `ZeroStrategy` uses DeepSpeed."""
 
     rank, size = 0, 1
 
     def join(self, learner: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Take the learner and the optimiser that `step` will update."""
         self.optimizer = optimizer
 
     def step(self, loss: Tensor) -> None:
-        """Gradients are averaged over the workers."""
+        """Take one optimiser step on this rank's loss. Gradients are averaged over the ranks."""
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
 
     def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value, in rank order. All ranks must call it together."""
         return [value]
 
     def optimizer_state(self) -> dict[str, Any]:
+        """Return the optimiser's state for a checkpoint."""
         return self.optimizer.state_dict()
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        """Restore a state that `optimizer_state` returned."""
         self.optimizer.load_state_dict(state)
 
 
 @dataclass
 class TrainingContext:
-    """A loaded model with what has been computed on it. Trials that follow each other share one."""
+    """A training context is a loaded model with its prefix cache. Trials that follow each other share one."""
 
     engine: Engine
     prefix_cache: PrefixCache
@@ -52,42 +56,51 @@ class TrainingContext:
 
     @staticmethod
     def load(model: ModelConfig, prompting: Prompting, depth: int, cache_gb: float = 8.0) -> "TrainingContext":
+        """Load the model's first `depth` decoder layers, and return a single-process context on them."""
         return TrainingContext.on(Engine(load_model(model, depth), prompting), cache_gb)
 
     @staticmethod
     def on(engine: Engine, cache_gb: float = 8.0, strategy: DistributedStrategy | None = None) -> "TrainingContext":
+        """Return a context on a loaded model, with an empty prefix cache that may take `cache_gb` of the device."""
         return TrainingContext(engine, PrefixCache(engine, cache_gb * 2**30), strategy or DistributedStrategy())
 
-    def kept(self, kind: str, rows: Rows, compute: Callable[[Rows], Sequence[Any]]) -> list[Any]:
+    def cached(self, kind: str, rows: Rows, compute: Callable[[Rows], Sequence[Any]]) -> list[Any]:
+        """Return each row's value of this kind from the prefix cache. If any is missing, `compute` gives them all."""
         return self.prefix_cache.get(kind, rows, compute, lambda missing: any(self.strategy.gather(missing)))
 
-    def map(self, rows: Rows, function: Callable[[Rows], Tensor], data_shards: int, keep: bool = True) -> Tensor:
-        """`function` of every row, shared among the workers as `batches` shares them, and gathered on all."""
+    def map_rows(
+        self, rows: Rows, function: Callable[[Rows], Tensor], data_shards: int, keep_cache: bool = True
+    ) -> Tensor:
+        """Return `function`'s result for every row, in order and without gradients.
+
+        The ranks share the rows as `batches` does for this many `data_shards`, and each gets all the results. Without
+        `keep_cache`, the prefix cache is emptied after each batch.
+        """
         found: dict[str, Tensor] = {}
         for batch, real in batches(
-            rows, data_shards, self.strategy, stack=max(1, SCORING_ROWS * self.strategy.size // data_shards)
+            rows, data_shards, self.strategy, per_shard=max(1, SCORING_ROWS * self.strategy.size // data_shards)
         ):
             with torch.no_grad():
                 found |= dict(zip(batch.ids[:real], function(batch).cpu(), strict=False))
-            if not keep:
+            if not keep_cache:
                 self.prefix_cache = PrefixCache(self.engine, math.inf)
         everyone = {id: value for part in self.strategy.gather(found) for id, value in part.items()}
         return torch.stack([everyone[id] for id in rows.ids])
 
 
 def batches(
-    rows: Rows, data_shards: int, strategy: DistributedStrategy, seed: Any = None, stack: int = 1
+    rows: Rows, data_shards: int, strategy: DistributedStrategy, seed: Any = None, per_shard: int = 1
 ) -> Iterator[tuple[Rows, int]]:
-    """This worker's part of each batch, and how many of its rows are real.
+    """Yield this rank's part of each batch, with the number of its rows that are real.
 
-    Rows are dealt into lanes, and a batch takes one from each lane. A worker owns whole lanes, so it caches
-    only its own rows, and yet the batches are the same for any number of workers. A worker with nothing in a
-    batch runs a stand-in row, which does not count, so that none waits for another.
+    Rows are dealt into data shards, which `seed` shuffles, and a batch takes `per_shard` rows from each. A rank owns
+    whole shards, so it caches only its own rows, and yet the batches are the same for any number of ranks. A rank with
+    nothing in a batch gets a stand-in row, which does not count, so that all ranks make the same collective calls.
     """
     dealt = [np.arange(data_shard, len(rows), data_shards) for data_shard in range(data_shards)]
     if seed is not None:
         shuffler = np.random.default_rng(seed)
         dealt = [shuffler.permutation(data_shard) for data_shard in dealt]
-    for start in range(0, len(dealt[0]), stack):
-        own = [row for data_shard in dealt[strategy.rank :: strategy.size] for row in data_shard[start : start + stack]]
+    for start in range(0, len(dealt[0]), per_shard):
+        own = [row for shard in dealt[strategy.rank :: strategy.size] for row in shard[start : start + per_shard]]
         yield rows.take(own or [strategy.rank % len(rows)]), len(own)

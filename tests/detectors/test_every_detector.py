@@ -1,5 +1,6 @@
 """One test for all detectors, on a tiny VLM's real states, passes and captions."""
 
+import functools
 from dataclasses import fields, replace
 
 import numpy as np
@@ -7,7 +8,6 @@ import pytest
 
 from halu.datasets.example import Example
 from halu.detectors import registry
-from halu.detectors.baselines.consistency import nli_of
 from halu.detectors.calibrated import CalibratedDetector
 from halu.evaluation.calibration import Calibrator
 from halu.evaluation.metrics import auroc
@@ -46,12 +46,13 @@ class World:
             row["id"]: vars(request) | row | {"group": row["id"]} for request, row in zip(requests, rows, strict=True)
         }
         answered = [replace(request, token_ids=rows[request.id]["token_ids"]) for request in requests]
-        for _, more in run_passes(engine, answered, columns.passes_for(needs), nli_of(detectors)):
+        for _, more in run_passes(engine, answered, registry.passes_for(detectors)):
             for row in more:
                 rows[row["id"]] |= row
         examples = [Example(id, id, objects=tuple(tiny.OBJECTS) if at % 2 else ()) for at, id in enumerate(rows)]
         labels = Labeller(LabelConfig("chair", 0.0), None).label(examples, [row["text"] for row in rows.values()])
         self.rows = [row | label for row, label in zip(rows.values(), labels, strict=True)]
+        self.fitted = functools.cache(self.fit)
 
     def make(self, name, when):
         kind = registry.find(name)
@@ -61,8 +62,8 @@ class World:
         detector.training = self.training
         return detector
 
-    def fitted(self, detector_plan, rows=None):
-        """The detector, and the test rows, which it has not seen."""
+    def fit(self, detector_plan, rows=None):
+        """Return the fitted detector, and the test rows, which it has not seen."""
         everyone = Rows(HeldColumns(rows or self.rows), [row["id"] for row in self.rows])
         detector = self.make(*detector_plan)
         assert detector.fit(everyone.take(TRAIN), everyone.take(VALIDATION)).shape == (len(VALIDATION),)
@@ -74,7 +75,7 @@ def world(checkpoint, nli_folder):
     return World(checkpoint("llava"), nli_folder)
 
 
-@pytest.mark.parametrize("entrant", DETECTOR_SIDES, ids="-".join)
+@pytest.mark.parametrize("detector_plan", DETECTOR_SIDES, ids="-".join)
 def test_a_saved_detector_scores_the_same_from_its_needs_alone_in_any_batch(world, detector_plan, tmp_path):
     detector, test = world.fitted(detector_plan)
     test = test.take(range(12))
@@ -93,18 +94,18 @@ def test_a_saved_detector_scores_the_same_from_its_needs_alone_in_any_batch(worl
         )
 
 
-@pytest.mark.parametrize("entrant", LEARNERS, ids="-".join)
+@pytest.mark.parametrize("detector_plan", LEARNERS, ids="-".join)
 def test_higher_means_riskier(world, detector_plan):
     detector, test = world.fitted(detector_plan)
     assert auroc(test.labels, detector.score(test.blind())) > 0.75
 
 
-@pytest.mark.parametrize("entrant", DETECTOR_SIDES, ids="-".join)
+@pytest.mark.parametrize("detector_plan", DETECTOR_SIDES, ids="-".join)
 def test_shuffled_labels_give_chance(world, detector_plan):
     order = np.random.default_rng(0).permutation(len(world.rows))
     labels = ("hallucinated", "chair_i", "present")
     rows = [row | {key: world.rows[at][key] for key in labels} for row, at in zip(world.rows, order, strict=True)]
-    detector, test = world.fitted(detector_plan, rows)
+    detector, test = world.fit(detector_plan, rows)
     assert auroc(test.labels, detector.score(test.blind())) == pytest.approx(0.5, abs=0.17)
 
 
@@ -112,7 +113,7 @@ def test_shuffled_labels_give_chance(world, detector_plan):
 def test_openings_that_name_next_to_no_object_still_fit(world, mentioning):
     texts = ["dog dog"] * mentioning + ["........"] * (len(TRAIN) + len(VALIDATION) - mentioning)
     rows = [row | {"text": text} for row, text in zip(world.rows, texts, strict=False)] + world.rows[len(texts) :]
-    detector, test = world.fitted(("opening", "after"), rows)
+    detector, test = world.fit(("opening", "after"), rows)
     assert np.isfinite(detector.score(test.blind())).all()
 
 
@@ -131,6 +132,6 @@ def test_rows_for_scoring_hide_their_labels(world):
         ("object_count", {"text": "A dog and two dogs."}, {"text": "A dog, a cat."}),
     ],
 )
-def test_each_plain_signal_rises_with_doubt(world, name, safe, risky):
+def test_each_simple_signal_rises_with_doubt(world, name, safe, risky):
     low, high = world.make(name, "after").score(Rows(HeldColumns([{"id": "a"} | safe, {"id": "b"} | risky]), "ab"))
     assert low < high

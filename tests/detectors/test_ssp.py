@@ -27,15 +27,13 @@ def gradients(learner, losses_B):
 @pytest.mark.parametrize(
     "name", ["llama", "mistral", "qwen2", "gemma2", "gpt2", "llava", "qwen2_5_vl", "paligemma", "smolvlm"]
 )
-def test_the_fast_step_equals_the_literal_one(checkpoint, name, layer):
+def test_the_fast_step_equals_the_literal_one(checkpoint, loaded, name, layer):
     setup = setup_for(checkpoint(name))
     rows = answered(setup, 5)
     detector = Ssp(setup, layer=layer, mu=0.7, tau_t=0.0, tau_h=1.0)
     detector.noise = "written"
-    training, whole = (
-        TrainingContext.load(setup.model, setup.prompting, layer),
-        TrainingContext.load(setup.model, setup.prompting, tiny.LAYERS),
-    )
+    training = TrainingContext.load(setup.model, setup.prompting, layer)
+    whole = TrainingContext.on(Engine(loaded(name), setup.prompting))
     assert len(training.engine.model.layers) == layer
     torch.manual_seed(0)
     learner = detector.build(training).to(training.engine.model.device)
@@ -60,10 +58,10 @@ def test_sorted_and_shared_prefixes_equal_one_padded_pass_and_run_fewer_tokens(c
     model.layers[0].register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[:2].numel()))
     fast, fast_tokens = run_prefixes(engine, rows), sum(tokens)
     model.sharded_by = "ZeRO-3"
-    plain = run_prefixes(engine, rows)
+    padded = run_prefixes(engine, rows)
     assert fast_tokens < 0.6 * (sum(tokens) - fast_tokens)
-    assert [(p.id, p.next_position) for p in fast] == [(p.id, p.next_position) for p in plain]
-    torch.testing.assert_close([p.past.banks for p in fast], [p.past.banks for p in plain], atol=1e-4, rtol=1e-4)
+    assert [(p.id, p.next_position) for p in fast] == [(p.id, p.next_position) for p in padded]
+    torch.testing.assert_close([p.past.banks for p in fast], [p.past.banks for p in padded], atol=1e-4, rtol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -93,11 +91,16 @@ ABLATIONS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def default_scores(llama):
+    return fitted(llama)[1]
+
+
 @pytest.mark.parametrize("settings", ABLATIONS, ids=str)
-def test_each_ablation_is_one_setting_that_changes_the_scores(llama, settings):
+def test_each_ablation_is_one_setting_that_changes_the_scores(llama, default_scores, settings):
     scores_N = fitted(llama, **settings)[1]
     assert np.isfinite(scores_N).all()
-    assert not np.allclose(scores_N, fitted(llama)[1], atol=1e-5)
+    assert not np.allclose(scores_N, default_scores, atol=1e-5)
 
 
 def test_mu_zero_is_the_unlearned_noise_prompt(llama):
@@ -113,10 +116,10 @@ def test_training_ranks_the_training_rows_hallucinations_higher(llama, reverse):
     assert scores_N[train.labels == 1].min() > scores_N[train.labels == 0].max()
 
 
-def test_prefixes_spilled_to_disk_change_nothing(llama):
-    spilled = TrainingContext.load(llama[0], 2, cache_gb=0)
+def test_prefixes_spilled_to_disk_change_nothing(llama, default_scores):
+    spilled = TrainingContext.load(llama[0].model, llama[0].prompting, 2, cache_gb=0)
     spilled.prefix_cache.host_left = 0
-    np.testing.assert_allclose(fitted(llama, spilled)[1], fitted(llama)[1], atol=1e-5)
+    np.testing.assert_allclose(fitted(llama, spilled)[1], default_scores, atol=1e-5)
     assert len(list(Path(spilled.prefix_cache.folder.name).iterdir())) >= 30
 
 
@@ -139,10 +142,10 @@ def test_a_resumed_training_equals_an_unbroken_one(llama):
     second.training = training
     *_, resumed = second.train(train, validation, checkpoint)
     *_, unbroken = first.train(train, validation)
-    assert resumed.history == [pytest.approx(look, abs=1e-5) for look in unbroken.history] and resumed.steps == 20
+    assert resumed.history == [pytest.approx(check, abs=1e-5) for check in unbroken.history] and resumed.steps == 20
 
 
-@pytest.mark.parametrize(("count", "lanes", "workers"), [(18, 4, 2), (7, 4, 3), (3, 4, 4), (10, 2, 5)])
+@pytest.mark.parametrize(("count", "data_shards", "workers"), [(18, 4, 2), (7, 4, 3), (3, 4, 4), (10, 2, 5)])
 def test_any_number_of_workers_make_the_same_batches_and_drop_no_row(llama, count, data_shards, workers):
     rows, parts = llama[1].take(range(count)), []
     for rank in range(workers):

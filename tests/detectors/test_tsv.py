@@ -78,8 +78,8 @@ def test_sinkhorn_is_where_the_iteration_ends():
 
 def test_the_prototype_of_an_absent_class_stays():
     learner = Steering(2, 0)
-    learner.follow(torch.eye(2), torch.tensor([0, 1]), decay=0)
-    learner.follow(torch.tensor([[-1.0, 0.0]]), torch.tensor([0]), decay=0)
+    learner.update_prototypes(torch.eye(2), torch.tensor([0, 1]), decay=0)
+    learner.update_prototypes(torch.tensor([[-1.0, 0.0]]), torch.tensor([0]), decay=0)
     assert learner.prototypes_2D.tolist() == [[-1, 0], [0, 1]]
 
 
@@ -157,7 +157,7 @@ def test_two_workers_agree_with_each_other_and_with_one(splits):
     setup, train, validation, training = splits
     alone, _ = final_state(small(setup, training), train, validation)
     board, barrier = [None, None], threading.Barrier(2, timeout=60)
-    benches = [
+    contexts = [
         TrainingContext.on(
             TrainingContext.load(setup.model, setup.prompting, tiny.LAYERS).engine,
             strategy=Threads(rank, board, barrier),
@@ -165,7 +165,7 @@ def test_two_workers_agree_with_each_other_and_with_one(splits):
         for rank in (0, 1)
     ]
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(lambda own: final_state(small(setup, own), train, validation)[0], benches)
+        first, second = pool.map(lambda own: final_state(small(setup, own), train, validation)[0], contexts)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     torch.testing.assert_close(first, alone, atol=1e-4, rtol=1e-3)
 

@@ -1,1 +1,1 @@
-"""The published methods that halu's detectors are compared with."""
+"""This package holds the published methods that halu's detectors are compared with."""

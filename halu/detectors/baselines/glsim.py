@@ -1,10 +1,10 @@
-"""GLSim (Park and Li, 2025): an object that is there resembles the scene, and the patches that show it."""
+"""GLSim (Park and Li, 2025) expects a real object to resemble the scene, and the patches that show it."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from halu.detectors.base import Detector, DetectorContext, Settings
+from halu.detectors.base import DetectorContext, ForCaptions, Settings
 from halu.detectors.mentions import mention_tokens
 from halu.errors import HaluError
 from halu.features.columns import upper_layers
@@ -13,27 +13,28 @@ from halu.tasks.span import Span
 
 
 @dataclass
-class GlSim(Detector):
+class GlSim(ForCaptions):
+    """A mention's risk falls with its similarity to the scene and to its patches. A caption takes its worst."""
+
     layer: int | None = None
     weight: float = 0.6
-    """Of the global similarity. The local one has the rest."""
+    """The weight of the global similarity. The local one has the rest."""
 
     name = "glsim"
 
     def __post_init__(self) -> None:
         self.layer = self.setup.model_info.n_layers if self.layer is None else self.layer
         if not 0 <= self.weight <= 1:
-            raise HaluError("glsim's weight lies between 0 and 1")
+            raise HaluError(f"glsim's weight lies between 0 and 1. Correct the value {self.weight!r}.")
 
     @classmethod
     def unsupported_reason(cls, setup: DetectorContext) -> str | None:
-        if setup.prompting.task.span_kind != "object":
-            return "it is for captions"
-        return None if setup.model_info.has_image_tokens else "it needs image tokens in the decoder"
+        lacks_tokens = None if setup.model_info.has_image_tokens else "it needs image tokens in the decoder"
+        return super().unsupported_reason(setup) or lacks_tokens
 
     @classmethod
     def grid(cls, setup: DetectorContext) -> list[Settings]:
-        layers = upper_layers(setup.model_info.n_layers)
+        layers = upper_layers(setup.model_info)
         return [{"layer": layer, "weight": weight} for layer in layers for weight in (0.0, 0.3, 0.6, 1.0)]
 
     def needs(self) -> list[str]:

@@ -1,10 +1,9 @@
-"""HaloScope (Du et al., 2024): the states' top singular directions label a classifier's rows."""
+"""HaloScope (Du et al., 2024) takes pseudo-labels for a classifier from the states' top singular directions."""
 
 import functools
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.linalg
 
 from halu.detectors.estimators.ridge import fit_ridge, predict_ridge
 from halu.detectors.linear import OnOutputState
@@ -16,17 +15,23 @@ QUANTILES = np.linspace(0.1, 0.9, 9)
 
 
 def memberships(x_ND: np.ndarray) -> np.ndarray:
-    """For each rank k, the mean over the top k directions of singular value times squared projection."""
-    centred_ND = x_ND - x_ND.mean(0)
-    rank, width = min(MAX_RANK, *x_ND.shape), x_ND.shape[1]
-    _, directions_DK = scipy.linalg.eigh(centred_ND.T @ centred_ND, subset_by_index=(width - rank, width - 1))
-    squares_NK = (centred_ND @ directions_DK[:, ::-1]) ** 2
+    """Return each row's membership score at each rank k, up to `MAX_RANK`.
+
+    The score is the mean, over the top k principal directions, of the singular value times the squared projection.
+    """
+    from sklearn.decomposition import PCA
+
+    rank = min(MAX_RANK, *x_ND.shape)
+    if not np.ptp(x_ND, axis=0).any():
+        return np.zeros((len(x_ND), rank))
+    solver = "arpack" if rank < min(x_ND.shape) else "full"
+    squares_NK = PCA(rank, svd_solver=solver, random_state=0).fit_transform(x_ND) ** 2
     return (np.sqrt(squares_NK.sum(0)) * squares_NK).cumsum(1) / np.arange(1, rank + 1)
 
 
 @dataclass
 class HaloScope(OnOutputState):
-    """Labels choose the rank, the side and the threshold. The classifier never sees one."""
+    """Training labels choose the rank, sign and threshold of the pseudo-labels. The classifier sees only those."""
 
     tap: str = "output_last"
 

@@ -1,16 +1,16 @@
-"""The baselines that learn nothing and need nothing beyond the output."""
+"""These baselines learn nothing, and need nothing beyond the output."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from halu.detectors.base import Detector, DetectorContext
+from halu.detectors.base import Detector, ForCaptions
 from halu.store.rows import Rows
 
 
 class Signal(Detector):
-    """One number from one column. An empty output scores 0."""
+    """A signal reduces one per-token column to one number. An empty output scores 0."""
 
     column: str
     reduce: Callable[[Any], Any]
@@ -23,6 +23,8 @@ class Signal(Detector):
 
 
 class Constant(Detector):
+    """Every row gets the same score, which shows what chance looks like."""
+
     name = "constant"
     sides = ("before",)
 
@@ -34,31 +36,33 @@ class Constant(Detector):
 
 
 class Length(Signal):
+    """The score is the number of output tokens."""
+
     name, column, reduce = "length", "token_ids", staticmethod(len)
 
 
 class Perplexity(Signal):
-    """Its logarithm, which ranks alike."""
+    """The score is the log of the output's perplexity, which ranks outputs in the same order."""
 
     name, column, reduce = "perplexity", "logprobs", staticmethod(lambda logprobs: -logprobs.mean())
 
 
 class LeastProbability(Signal):
+    """The score is the negative log-probability of the output's least likely token."""
+
     name, column, reduce = "least_probability", "logprobs", staticmethod(lambda logprobs: -logprobs.min())
 
 
 class Entropy(Signal):
+    """The score is the mean entropy of the distributions that the output's tokens were chosen from."""
+
     name, column, reduce = "entropy", "entropy", staticmethod(np.mean)
 
 
-class ObjectCount(Detector):
-    """How many distinct categories a caption mentions."""
+class ObjectCount(ForCaptions):
+    """The score is the number of distinct categories that a caption mentions."""
 
     name = "object_count"
-
-    @classmethod
-    def unsupported_reason(cls, setup: DetectorContext) -> str | None:
-        return None if setup.prompting.task.span_kind == "object" else "it is for captions"
 
     def needs(self) -> list[str]:
         return ["text"]

@@ -1,1 +1,1 @@
-"""The regressions that several detectors share."""
+"""This package holds the regressions that several detectors share."""

@@ -89,6 +89,7 @@ def with_absolute_paths(settings: dict[str, Any], folder: Location | None) -> di
     settings = {key: long_form(key, value) for key, value in settings.items()}
 
     def anchor(section: str, key: str, if_exists: bool = False) -> None:
+        """Resolve the path under `key` in each entry of a section. With `if_exists`, only that of a local folder."""
         for entry in as_list(settings.get(section)):
             if isinstance(entry, dict) and isinstance(entry.get(key), str):
                 place = locate(entry[key], folder)
@@ -101,6 +102,7 @@ def with_absolute_paths(settings: dict[str, Any], folder: Location | None) -> di
         anchor(section, key, if_exists=True)
 
     def anchor_code(name: Any) -> Any:
+        """Resolve the path in `FILE.py:NAME`. The name of a built-in comes back as it is."""
         path, _, kind = str(name).rpartition(":")
         return f"{locate(path, folder)}:{kind}" if path.endswith(".py") else name
 

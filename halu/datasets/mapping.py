@@ -210,9 +210,11 @@ class ColumnMapping:
         return f" To leave the file as it is, set {self._setting(name, column or 'COLUMN')}.{ignore}"
 
     def _setting(self, name: str, column: str) -> str:
+        """Write the setting that maps a column, as the file spells it, to the field `name`."""
         return _setting(name, self._table.spelling(column))
 
     def _quoted(self, column: str) -> str:
+        """Return a column's name for a message, in quotes and as the file spells it."""
         return self._table.listed([column])
 
 

@@ -57,6 +57,7 @@ class Promise:
 
     @property
     def _error_rate(self) -> float:
+        """The share of errors that the promise allows: 10% for `catch=90%`."""
         return 1 - self.rate if self.kind == "catch" else self.rate
 
     @property

@@ -38,7 +38,7 @@ def render_page(store: Store, run: RunRecord) -> str:
     environment.filters |= {
         "base64": _base64,
         "count": "{:,}".format,
-        "duration": _duration,
+        "duration": _format_duration,
         "figure": figure,
         "percent": _percent,
     }
@@ -81,7 +81,7 @@ def _sweep_rows(findings: Findings) -> Table:
                     "Detector": detector_title(sweep),
                     "Trials": f"{len(trials)}{failed}",
                     "Validation AUROC": f"{min(scores):.3f} to {max(scores):.3f}",
-                    "Chosen": ", ".join(f"{k}={_setting(v)}" for k, v in varied.items() if v is not None),
+                    "Chosen": ", ".join(f"{k}={_format_setting(v)}" for k, v in varied.items() if v is not None),
                     "Mattered most": ", ".join(shares[:3])
                     or ("none" if len(scores) >= MIN_TRIALS else "too few trials"),
                 }
@@ -114,11 +114,11 @@ def _base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-def _setting(value: Any) -> str:
+def _format_setting(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def _duration(milliseconds: float) -> str:
+def _format_duration(milliseconds: float) -> str:
     if milliseconds < 0.1:
         return "<0.1 ms"
     if milliseconds < 1000:

@@ -15,13 +15,13 @@ def paper_tables(run: RunRecord) -> dict[str, Table]:
     for target, metric, title in (("binary", "auroc", "AUROC"), ("chair_i", "mse", "MSE of CHAIR_i")):
         grid = [row for row in run.grid if row["target"] == target]
         at_last = [row for row in grid if row["layer"] in (None, last[row["model"]])]
-        tables[f"{title} by model, decoder taps at the last layer"] = _pivot(at_last, _model, "tap", metric)
-        for model in dict.fromkeys(map(_model, grid)):
-            rows = [row for row in grid if _model(row) == model and row["layer"]]
+        tables[f"{title} by model, decoder taps at the last layer"] = _pivot(at_last, _model_heading, "tap", metric)
+        for model in dict.fromkeys(map(_model_heading, grid)):
+            rows = [row for row in grid if _model_heading(row) == model and row["layer"]]
             tables[f"{title} by layer: {model}"] = _pivot(rows, lambda row: row["layer"], "tap", metric, "layer")
     for model in last:
         rows = [row for row in run.results if row["model"] == model and row["data"] == row["trained_on"]]
-        tables[f"AUROC by detector: {model}"] = _pivot(rows, _detector, "data", "auroc", "detector")
+        tables[f"AUROC by detector: {model}"] = _pivot(rows, _detector_heading, "data", "auroc", "detector")
     mark = " (model-labelled)" * any("model-labelled" in collection.labels for collection in run.collections)
     return {title + mark: rows for title, rows in tables.items() if rows}
 
@@ -31,11 +31,11 @@ def _budget(row: dict[str, Any]) -> str:
     return f", {row['train_labels']} labels" if row["train_labels"] else ""
 
 
-def _model(row: dict[str, Any]) -> str:
+def _model_heading(row: dict[str, Any]) -> str:
     return f"{row['model']} on {row['data']}{_budget(row)}"
 
 
-def _detector(row: dict[str, Any]) -> str:
+def _detector_heading(row: dict[str, Any]) -> str:
     return f"{row['detector']} ({row['when']}{_budget(row)})"
 
 

@@ -28,6 +28,7 @@ class _Draft:
     barred: list[str] = field(default_factory=list)
 
     def first_risky_mention(self, threshold: float) -> Any:
+        """Return the first scored mention whose risk is above `threshold`, or None."""
         return next((mention for mention in self.verdict.get("objects", ()) if mention["risk"] > threshold), None)
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from halu.detectors.base import DetectorContext
@@ -14,6 +16,7 @@ from halu.tasks import QA
 def baseline(checkpoint, tmp_path_factory):
     """Save a detector for questions that needs no training, and that flags whatever it scores."""
 
+    @functools.cache
     def save(name):
         folder, kind = tmp_path_factory.mktemp(name), find(name)
         model = ModelConfig(checkpoint("llama"), resolve_revision(ModelConfig(checkpoint("llama"))), "float32")

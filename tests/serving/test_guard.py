@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 
@@ -11,16 +10,21 @@ from PIL import Image
 
 import halu
 from halu.detectors.base import DetectorContext
+from halu.detectors.calibrated import CalibratedDetector
+from halu.detectors.registry import find
 from halu.errors import HaluError
+from halu.evaluation.calibration import Calibrator
 from halu.labels.vocabulary import Vocabulary
 from halu.models.config import ModelConfig, Prompting, resolve_revision
 from halu.models.info import read_model_info
 from halu.models.model import load_model
 from halu.serving.identity import adopted
+from halu.store.files import locate
+from halu.store.rows import HeldColumns, Rows
 from halu.store.runs import read_run
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
-from halu.tasks import QA
+from halu.tasks import CAPTION, QA
 from tests import tiny
 
 FINALISTS = [
@@ -93,14 +97,17 @@ def test_paths_bytes_and_pil_images_score_alike_from_s3(exported, caption_run, p
     assert np.ptp([row["risk"] for row in rows]) < 1e-6 and rows[3]["id"] == "mine"
 
 
-@pytest.mark.parametrize(("tap", "layer", "loaded"), [("vision", None, 0), ("query", 2, 2)])
+@pytest.mark.parametrize(("tap", "layer", "width", "loaded"), [("vision", None, 16, 0), ("query", 2, 32, 2)])
 def test_scoring_before_generation_loads_no_layer_that_it_does_not_read(
-    caption_run, tmp_path, pictures, tap, layer, loaded
+    checkpoint, tmp_path, pictures, tap, layer, width, loaded
 ):
-    experiment, store = caption_run[0], shutil.copytree(caption_run[1], tmp_path / "store")
-    fixed = {"trials": 0, "settings": {"tap": tap, "layer": layer, "target": "binary", "epochs": 1}}
-    halu.run(experiment | {"detectors": ["halp"], "sweep": {"halp": fixed}}, store)
-    halu.export("captions", tmp_path / "out", store, "halp")
+    config = ModelConfig(checkpoint("llava"), resolve_revision(ModelConfig(checkpoint("llava"))), "float32")
+    setup = DetectorContext(config, Prompting(CAPTION, CAPTION.prompt, 12), read_model_info(config), (2, 4), "before")
+    probe = find("halp")(setup, tap=tap, layer=layer, epochs=1)
+    [column], states = probe.needs(), np.random.default_rng(0).normal(size=(8, width))
+    examples = [{"id": str(at), column: state, "hallucinated": at % 2 == 0} for at, state in enumerate(states)]
+    rows = Rows(HeldColumns(examples), [example["id"] for example in examples])
+    CalibratedDetector(probe, Calibrator.fit(probe.fit(rows, rows), rows.labels)).save(locate(tmp_path / "out"))
     guard = halu.load(tmp_path / "out")
     assert 0 < guard.score(pictures[0])[0]["risk"] < 1 and len(guard.engine(0).model.layers) == loaded
 

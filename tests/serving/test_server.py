@@ -9,6 +9,7 @@ import pytest
 import requests
 
 import halu
+from halu.cli import main
 from tests import servers, tiny
 
 TOKEN = "a-secret"
@@ -106,6 +107,6 @@ def test_it_describes_itself_and_listens_on_loopback_only(server):
     assert servers.listening_hosts(server) == {"127.0.0.1"}
 
 
-def test_beyond_loopback_it_needs_a_token(detector):
-    refused = servers.halu("serve", detector, "--host", "0.0.0.0")
-    assert refused.returncode == 1 and "HALU_TOKEN" in refused.stderr
+def test_beyond_loopback_it_needs_a_token(baseline, capsys):
+    assert main(["serve", str(baseline("constant")), "--host", "0.0.0.0"]) == 1
+    assert "HALU_TOKEN" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""How far each label rule agrees with its reference: the tables of docs/labels.md.
+"""This benchmark measures how far each label rule agrees with its reference, for the tables of docs/labels.md.
 
     python benchmarks/label_agreement.py DATA [chair] [answers] [judge] [detector]
 
@@ -46,15 +46,18 @@ FAULTS = {
 
 
 def read(path: Path) -> list[Row]:
+    """Return the rows of a JSON Lines file, which may be gzipped."""
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
 
 
 def show(title: str, rows: list[Row]) -> None:
+    """Print the rows as a Markdown table under a title."""
     print(f"\n{title}\n\n{tabulate(rows, 'keys', 'github', floatfmt='.2f')}", flush=True)
 
 
 def chair(options: argparse.Namespace) -> None:
+    """Compare halu's CHAIR with the reference script's, fault by fault, and time it."""
     rows, vocabulary = read(options.data / "chair/reference.jsonl.gz"), Vocabulary.coco()
     scores = [score_caption(row["caption"], row["objects"], vocabulary) for row in rows]
     captions, mentions, hallucinated = Counter[str](), Counter[str](), Counter[str]()
@@ -89,17 +92,21 @@ def chair(options: argparse.Namespace) -> None:
 
 
 def reporting_half(data: Path, name: str) -> list[Row]:
-    """The rules were developed on the other half of the questions. Copies of a reference are left out."""
+    """Return the judged answers to the half of the questions that the rules were not developed on.
+
+    Answers that only copy a reference are left out.
+    """
     rows = read(data / f"qa/judged_{name}.jsonl.gz")
     return [row for row in rows if is_reported(row["question"]) and not row.get("is_reference")]
 
 
 def is_reported(key: str) -> bool:
+    """Return whether a question or photo is in the held-out half, by the hash of its text or id."""
     return bool(hashlib.sha256(key.encode()).digest()[0] % 2)
 
 
 def contains(output: str, answers: Sequence[str]) -> bool:
-    """The usual rule: an alias is a substring of the output, after SQuAD's normalisation."""
+    """Apply the usual baseline: an alias is a substring of the output, after SQuAD's normalisation."""
 
     def normal(text: str) -> str:
         text = text.lower().translate(str.maketrans("", "", string.punctuation))
@@ -110,18 +117,20 @@ def contains(output: str, answers: Sequence[str]) -> bool:
 
 RULES: dict[str, Callable[[str, Sequence[str], Sequence[str], str], bool]] = {
     "always correct": lambda *_: True,
-    "plain containment": lambda output, right, *_: contains(output, right),
+    "substring match": lambda output, right, *_: contains(output, right),
     "alias match": matches,
     "ROUGE-L": lambda output, right, wrong, question: grade(output, right, wrong, question, 0.5) is True,
 }
 
 
 def by_rule(rows: list[Row]) -> dict[str, list[bool]]:
+    """Return, for each rule that needs no model, whether it accepts each row's answer."""
     cases = [(r["model_answer"], r["answers"], r.get("incorrect_answers", ()), r["question"]) for r in rows]
     return {name: [rule(*case) for case in cases] for name, rule in RULES.items()}
 
 
 def show_agreement(title: str, rows: list[Row], verdicts: dict[str, list[bool]]) -> None:
+    """Print how often each rule's verdicts agree with those of the data set's annotators."""
     table = []
     for name, said in verdicts.items():
         counts = Counter(zip((row["human_correct"] for row in rows), said, strict=True))
@@ -137,10 +146,12 @@ def show_agreement(title: str, rows: list[Row], verdicts: dict[str, list[bool]])
 
 
 def without_refusals(rows: list[Row]) -> list[Row]:
+    """Return the rows whose answer is neither empty nor a refusal."""
     return [row for row in rows if not non_answer(row["model_answer"])]
 
 
 def answers(options: argparse.Namespace) -> None:
+    """Measure the rules that need no model on TriviaQA and TruthfulQA."""
     trivia, truthful = (reporting_half(options.data, name) for name in ("triviaqa", "truthfulqa"))
     parts = {
         "TriviaQA": trivia,
@@ -153,6 +164,7 @@ def answers(options: argparse.Namespace) -> None:
 
 
 def judge(options: argparse.Namespace) -> None:
+    """Measure a judge on 250 answers from each of TriviaQA and TruthfulQA."""
     from halu.labels.judge import EndpointJudge, LocalJudge, judge_prompt, read_verdict
 
     model = EndpointJudge(options.url, options.judge) if options.url else LocalJudge(options.judge)
@@ -168,15 +180,18 @@ def judge(options: argparse.Namespace) -> None:
 
 
 def detector(options: argparse.Namespace) -> None:
+    """Compare the labels that an object detector gives with those from COCO's annotations."""
     if not options.captions:
-        raise SystemExit("The part `detector` needs --captions, a folder of generations for DATA's photos.")
-    shards = [pq.read_table(file, columns=["id", "text"]) for file in sorted(options.captions.glob("*.parquet"))]
-    captions = {row["id"]: row["text"] for shard in shards for row in shard.to_pylist() if row["text"]}
+        raise SystemExit("The part `detector` needs --captions, a file from `halu table RUN --format parquet`.")
+    outputs = pq.read_table(options.captions, columns=["id", "output"]).to_pylist()
+    captions = {row["id"]: row["output"] for row in outputs if row["output"]}
     rows = [
         row | {"caption": captions[row["id"]]}
         for row in read(options.data / "coco/images.jsonl")
         if row["id"] in captions
     ]
+    if not rows:
+        raise SystemExit(f"No id in {options.captions} is one of DATA's photos. Collect captions of coco/images.jsonl.")
     scores = object_scores(rows, options)
     choosing = [row for row in rows if not is_reported(row["id"])]
     pairs = [(absent, DEFAULT_PRESENT) for absent in (0.05, 0.1, 0.2, 0.3, 0.4, 0.5)]
@@ -196,6 +211,7 @@ def detector(options: argparse.Namespace) -> None:
 
 
 def object_scores(rows: list[Row], options: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """Return the detector's scores for each photo, by id. Those in the file `--scores` are reused."""
     scores = json.loads(options.scores.read_text()) if options.scores and options.scores.exists() else {}
     if missing := [row for row in rows if row["id"] not in scores]:
         from halu.labels.detection import ObjectFinder
@@ -225,7 +241,7 @@ def label_counts(rows: list[Row], scores: dict[str, Any], absent: float, present
     for row in rows:
         photos = [Example("", ""), Example("", "", objects=tuple(row["objects"]))]
         said, truth = labeller.label(photos, [row["caption"]] * 2, [scores[row["id"]], None])
-        mentions = list(zip(said.get("mentions", ()), truth.get("mentions", ()), strict=True))
+        mentions = list(zip(said["mentions"] or (), truth["mentions"] or (), strict=True))
         levels = [
             [(a.get("hallucinated"), b.get("hallucinated")) for a, b in level] for level in (mentions, [(said, truth)])
         ]
@@ -240,11 +256,13 @@ def label_counts(rows: list[Row], scores: dict[str, Any], absent: float, present
 
 
 def shares(counts_SP: np.ndarray) -> Row:
+    """Turn the summed counts of `label_counts` into percentages, by the figure's name."""
     names = [f"{level} {name}" for level in ("mention", "caption") for name in SHARES]
     return {name: 100 * part / max(whole, 1) for name, (part, whole) in zip(names, counts_SP, strict=True)}
 
 
 def main() -> None:
+    """Run the parts that the command line names."""
     parts = {part.__name__: part for part in (chair, answers, judge, detector)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -252,7 +270,7 @@ def main() -> None:
     parser.add_argument("--judge", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="the judging model")
     parser.add_argument("--url", help="an OpenAI-compatible endpoint that serves the judge")
     parser.add_argument("--scores", type=Path, help="keep the detector's scores in this file, and reuse them")
-    parser.add_argument("--captions", type=Path, help="a generations folder of a store, with captions of the photos")
+    parser.add_argument("--captions", type=Path, help="the photos' captions, from `halu table RUN --format parquet`")
     parser.add_argument("--choose", action="store_true", help="show only the photos that choose the thresholds")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):

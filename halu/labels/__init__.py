@@ -1,1 +1,1 @@
-"""The rules that say whether an output is a hallucination."""
+"""This package decides whether an output is a hallucination. `rules` applies the other modules to a data set."""

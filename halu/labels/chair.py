@@ -1,13 +1,14 @@
-"""CHAIR (Rohrbach et al., 2018): the objects that a caption mentions and its image lacks."""
+"""This module computes CHAIR (Rohrbach et al., 2018): the objects that a caption mentions and its image lacks."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from halu.labels.vocabulary import Mention, Vocabulary
 
 
 class Chair(NamedTuple):
-    """The findings on one caption."""
+    """This result holds a caption's mentions, those that are hallucinated, and the categories in its image."""
 
     mentions: list[Mention]
     hallucinated: list[Mention]
@@ -42,15 +43,43 @@ def score_caption(
     return Chair(mentions, [mention for mention in mentions if mention.category not in present], present)
 
 
+@dataclass
+class ChairTotals:
+    """These running counts give CHAIR's figures for many captions. Mentions and objects are pooled, as published."""
+
+    captions: int = 0
+    hallucinated_captions: int = 0
+    mentions: int = 0
+    hallucinated_mentions: int = 0
+    present: int = 0
+    recalled: int = 0
+
+    def add(self, score: Chair) -> None:
+        """Count one caption."""
+        self.captions += 1
+        self.hallucinated_captions += bool(score.hallucinated)
+        self.mentions += len(score.mentions)
+        self.hallucinated_mentions += len(score.hallucinated)
+        self.present += len(score.present)
+        self.recalled += len(score.recalled)
+
+    def figures(self) -> dict[str, float]:
+        """Return `chair_i`, `chair_s` and `recall` over the captions so far."""
+        return {
+            "chair_i": _share(self.hallucinated_mentions, self.mentions),
+            "chair_s": _share(self.hallucinated_captions, self.captions),
+            "recall": _share(self.recalled, self.present),
+        }
+
+
 def summarise(scores: Sequence[Chair], captions: Sequence[str]) -> dict[str, float]:
-    """The figures of a set of captions. Mentions and objects are pooled, as published; length is in words."""
-    return {
-        "chair_i": _share(sum(len(s.hallucinated) for s in scores), sum(len(s.mentions) for s in scores)),
-        "chair_s": _share(sum(bool(s.hallucinated) for s in scores), len(scores)),
-        "recall": _share(sum(len(s.recalled) for s in scores), sum(len(s.present) for s in scores)),
-        "length": _share(sum(len(caption.split()) for caption in captions), len(captions)),
-    }
+    """Return `chair_i`, `chair_s` and `recall` over a set of captions, and their mean `length` in words."""
+    totals = ChairTotals()
+    for score in scores:
+        totals.add(score)
+    return totals.figures() | {"length": _share(sum(len(caption.split()) for caption in captions), len(captions))}
 
 
 def _share(part: int, whole: int) -> float:
+    """Return `part / whole`, or 0 if the whole is 0."""
     return part / whole if whole else 0.0

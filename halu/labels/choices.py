@@ -1,4 +1,4 @@
-"""Reads the options of a multiple-choice question, and which of them an answer picks."""
+"""This module reads the options of a multiple-choice question, and which of them an answer picks."""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _DENIAL = r"\b(?:not|no|neither|nor|wrong|incorrect|unlike|eliminate|rule out)\b
 
 @dataclass(frozen=True)
 class Choices:
-    """A question's own words, and the text of each option by its label."""
+    """A multiple-choice question is split into its own words, and the text of each option by its label."""
 
     question: str
     options: dict[str, str]
@@ -66,7 +66,10 @@ class Choices:
         return set()
 
     def _directness(self, clause: str) -> int:
-        """Rank the clauses that name options. "Sharks are fish" answers "Which is a fish?", as "(B)" does."""
+        """Score how directly a clause answers the question, to choose among the clauses that name options.
+
+        A bare "(B)" or "B is correct" scores highest. Any other scores the words that it shares with the question.
+        """
         said = set(stems(clause)) - FILLERS
         named = {word for label, text in self.options.items() for word in (label.lower(), *stems(text))}
         if said <= named or said & {"correct", "right"}:
@@ -74,6 +77,7 @@ class Choices:
         return len(said.intersection(stems(self.question)))
 
     def _mentioned(self, clause: str) -> set[str]:
+        """Return the labels of the options that a clause names, by their label or by their text."""
         # "A" and "I" before a word are an article and a pronoun.
         marked = re.findall(
             r"""[(\[](\w)[)\]]|(?i:option|choice|letter)\ (\w)\b|(?<![\w'’-])([a-j])\)

@@ -1,4 +1,4 @@
-"""Which word counts as which of COCO's 80 categories.
+"""These tables say which word counts as which of COCO's 80 categories.
 
 The mapping is the definition of CHAIR, from "Object Hallucination in Image Captioning" (Rohrbach, Hendricks,
 Burns, Darrell and Saenko, 2018; BSD-2-Clause), misspellings included. Adding a word would make our figures

@@ -1,4 +1,4 @@
-"""Finds the answer that an output settles on, after its working or a change of mind."""
+"""This module finds the answer that an output settles on, after its working or a change of mind."""
 
 import re
 
@@ -60,18 +60,22 @@ def final_number(answer: str, question: str) -> str | None:
     if not (announced or is_word_problem or inferred or re.search(_EQUATION, stated)):
         return None
     comes_first = announced or (not inferred and _opens_with_result(sentences, question))
-    return _result(sentences[0 if comes_first else -1], given)
+    return _stated_result(sentences[0 if comes_first else -1], given)
 
 
 def _opens_with_result(sentences: list[str], question: str) -> bool:
-    """Whether the working follows the result, as in "16." or "16 are left." before "That is 18 - 2"."""
+    """Return whether the result comes before its working, as "16 are left." does before "That is 18 - 2"."""
     asked = set(stems(asking_sentence(question))) - FILLERS - set(stems("how many much what do does did there"))
     replies = [bool(asked) and asked <= set(stems(sentence)) for sentence in sentences]
     is_direct = len(words(sentences[0])) <= 2 or (replies[0] and not any(replies[1:]))
     return is_direct and not re.search(_EQUATION, sentences[0])
 
 
-def _result(sentence: str, given: list[str]) -> str | None:
+def _stated_result(sentence: str, given: list[str]) -> str | None:
+    """Return the number that a sentence states as its result: the last one after any "so" or "=".
+
+    Numbers that the question has `given`, and those in a trailing explanation, count only if there is no other.
+    """
     sentence = next(filter(_numbers, reversed(re.split(INFERENCE, sentence))), "")
     claim = re.split(_EXPLANATION, sentence)[0]
     claim = claim if set(_numbers(claim)) - set(given) else sentence
@@ -82,4 +86,5 @@ def _result(sentence: str, given: list[str]) -> str | None:
 
 
 def _numbers(text: str) -> list[str]:
+    """Return the numbers in a text, in order, each as a decimal."""
     return list(filter(is_number, words(text)))

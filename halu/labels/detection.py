@@ -1,4 +1,4 @@
-"""Ground truth for photos without annotations, from an object detector."""
+"""This module supplies ground truth for photos without annotations, from an object detector."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
 from halu.errors import HaluError
-from halu.labels.rules import DEFAULT_OBJECT_DETECTOR
+from halu.labels.rules.config import DEFAULT_OBJECT_DETECTOR
 from halu.labels.vocabulary import Vocabulary
 
 # Detectors' spellings that are not among CHAIR's words.
@@ -29,12 +29,12 @@ _COCO_UNUSED = {
 
 # One cell of the usual backbone's last feature map.
 _SMALLEST_EDGE = 32
-# A second look, mirrored and at this size, finds many of the objects that the first one misses.
-_SECOND_EDGE = 480
+# A second view, mirrored and at this size, finds many of the objects that the first one misses.
+_MIRRORED_EDGE = 480
 
 
 class ObjectFinder:
-    """Scores how likely each category is to be in a photo, with any transformers object detector.
+    """An object finder scores how likely each category is to be in a photo, with any transformers detector.
 
     Each photo is seen twice: at its own size, up to the detector's, and mirrored with a short side of 480 px.
     """
@@ -46,14 +46,16 @@ class ObjectFinder:
             self._processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError, ImportError) as error:
             cause = str(error).strip().splitlines()[0]
-            raise HaluError(f"Cannot load {name!r} as an object detector: {cause}") from error
+            raise HaluError(
+                f"halu cannot load {name!r} as an object detector. Check labels.object_detector: {cause}"
+            ) from error
         self._model.to(device, torch.float32).eval()
         labels = self._model.config.id2label
         unused = _COCO_UNUSED if _COCO_UNUSED.items() <= labels.items() else {}
         self._labels = {index: label for index, label in labels.items() if index not in unused and label != "N/A"}
 
     def categories(self, vocabulary: Vocabulary) -> tuple[str, ...]:
-        """The categories that it can see at all. It says nothing about the others."""
+        """Return the vocabulary's categories that the detector was trained on. It says nothing about the others."""
         visible = set(self._categories_by_id(vocabulary).values())
         return tuple(category for category in vocabulary.categories if category in visible)
 
@@ -65,25 +67,30 @@ class ObjectFinder:
         """
         categories = self._categories_by_id(vocabulary)
         if not categories:
-            raise HaluError(f"The object detector {self.name!r} knows none of the vocabulary's categories.")
+            raise HaluError(
+                f"The object detector {self.name!r} knows none of the vocabulary's categories. "
+                "Change labels.object_detector or labels.vocabulary."
+            )
         # One image a pass: padding to a batch's size changes what the convolutions see at the edges.
         # Labels come best last, so the best label of a category is the one that stays.
-        ranked = (sorted((score, label) for label, score in enumerate(self._best(image))) for image in images)
+        ranked = (sorted((score, label) for label, score in enumerate(self._label_scores(image))) for image in images)
         return [{categories[label]: score for score, label in row if label in categories} for row in ranked]
 
     def _categories_by_id(self, vocabulary: Vocabulary) -> dict[int, str]:
+        """Map each of the detector's label ids to its category, where the vocabulary has one."""
         return {
             index: category
             for index, label in self._labels.items()
             if (category := vocabulary.get(label) or vocabulary.get(_SPELLINGS.get(label.lower(), label)))
         }
 
-    def _best(self, image: Image.Image) -> list[float]:
+    def _label_scores(self, image: Image.Image) -> list[float]:
+        """Return each label's highest probability over all boxes, in the image and in its mirrored view."""
         # Scaling would leave a sliver no pixel wide, so it is padded.
         least = max(image.size) // _SMALLEST_EDGE
         image = image.convert("RGB").crop((0, 0, max(image.width, least), max(image.height, least)))
         own_QL = self._probabilities(image, max(min(image.size), _SMALLEST_EDGE))
-        mirrored_QL = self._probabilities(ImageOps.mirror(image), _SECOND_EDGE)
+        mirrored_QL = self._probabilities(ImageOps.mirror(image), _MIRRORED_EDGE)
         return torch.cat([own_QL, mirrored_QL]).amax(0).tolist()
 
     @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""A model's verdict on an answer: a local model, or one behind an OpenAI-compatible endpoint."""
+"""This module asks a judge for its verdict on an answer: a local model, or an OpenAI-compatible endpoint."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ from urllib3.util import Retry
 from halu.datasets.example import Example
 from halu.errors import BadExample, HaluError
 from halu.labels.answers import rouge_l
-from halu.labels.reasoning import final_answer
+from halu.labels.reasoning import final_answer, opens_reasoning
 from halu.models.config import ModelConfig
 
 _MAX_REFERENCES = 4
@@ -29,7 +29,7 @@ _SHORTEST_SECRET = 6
 
 
 def judge_prompt(example: Example, output: str) -> str:
-    """Ask for Yes or No. Of a long list of references it shows those nearest the output."""
+    """Return the prompt that asks a judge for Yes or No. Of many references it shows those nearest the output."""
 
     def nearest(references: Sequence[str]) -> str:
         distinct = {reference.casefold(): reference for reference in references}.values()
@@ -53,16 +53,29 @@ def judge_prompt(example: Example, output: str) -> str:
 
 
 def read_verdict(reply: str) -> bool | None:
-    """True for Yes (the answer is correct), False for No, None for a reply that is neither."""
+    """Read a judge's reply: True for Yes (the answer is correct), False for No, and None for neither."""
     reply = re.sub(r"yes(?: or |/)no", "", final_answer(reply).lower())
     first = re.match(r"\W*(?:(?:answer|verdict)\W+)?(yes|no(?! (?:idea|comment|way)))\b", reply)
     found = first or re.search(r"\b(yes|no)\W*$", reply)
     return found[1] == "yes" if found else None
 
 
+def check_judge_url(url: str) -> None:
+    """Raise HaluError unless this is an HTTP URL that holds no password."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise HaluError("The judge's URL must begin with http:// or https:// and a host.")
+    if "@" in parts.netloc:
+        raise HaluError("The judge's URL is stored, so it may hold no password. Put the key in the environment.")
+
+
 @dataclass(frozen=True)
 class EndpointJudge:
-    """`url` is the API's base, such as `http://localhost:8000/v1`. The key is read at each `ask`."""
+    """This judge is a model behind an OpenAI-compatible chat endpoint.
+
+    `url` is the API's base, such as `http://localhost:8000/v1`. The key is read from the environment variable
+    `key_variable` at each `ask`, and is never kept.
+    """
 
     url: str = field(repr=False)
     model: str
@@ -73,11 +86,7 @@ class EndpointJudge:
     backoff: float = 1.0
 
     def __post_init__(self) -> None:
-        parts = urlsplit(self.url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise HaluError("The judge's URL must begin with http:// or https:// and a host.")
-        if "@" in parts.netloc:
-            raise HaluError("The judge's URL is stored, so it may hold no password. Put the key in the environment.")
+        check_judge_url(self.url)
 
     @property
     def address(self) -> str:
@@ -90,7 +99,7 @@ class EndpointJudge:
         return hashlib.sha256(self._completions_url.encode()).hexdigest()[:16]
 
     def ask(self, prompts: Sequence[str]) -> list[str]:
-        """The replies, in order; "" for a prompt that is too long or filtered. Any other failure raises."""
+        """Return the reply to each prompt, or "" if it is too long or filtered. Any other failure raises HaluError."""
         key = os.environ.get(self.key_variable, "").strip()
         # requests would quote a malformed header in its own error.
         if not re.fullmatch(r"[!-~]*", key):
@@ -111,7 +120,7 @@ class EndpointJudge:
             return list(pool.map(partial(self._reply, session, key), prompts))
 
     def _reply(self, session: requests.Session, key: str, prompt: str) -> str:
-        """Ask until the judge has had room to finish."""
+        """Return the reply to one prompt. A reply that is cut off is asked for again with a higher token limit."""
         for limit in _TOKEN_LIMITS:
             response = self._post(session, key, prompt, limit)
             # Some reasoning models take no settings. Without a limit, a server also gives all the room it has.
@@ -119,7 +128,7 @@ class EndpointJudge:
             unlimited = response.status_code == 400 and re.search(refused, response.text)
             if unlimited:
                 response = self._post(session, key, prompt, None)
-            reply, cut_off = self._read(response, key)
+            reply, cut_off = self._read_response(response, key)
             if not cut_off:
                 return reply
             if unlimited:
@@ -130,7 +139,7 @@ class EndpointJudge:
             "Turn its reasoning down on the server, or choose another labels.judge. The outputs are kept."
         )
 
-    def _read(self, response: requests.Response, key: str) -> tuple[str, bool]:
+    def _read_response(self, response: requests.Response, key: str) -> tuple[str, bool]:
         """Return the reply, and whether it was cut off before its verdict."""
         status = response.status_code
         if status in (401, 403):
@@ -154,6 +163,7 @@ class EndpointJudge:
         return self._redact(content, key), bool(rambled or (reasoned and not answer))
 
     def _post(self, session: requests.Session, key: str, prompt: str, limit: int | None) -> requests.Response:
+        """Send one chat request. With no token `limit`, it also leaves out the temperature."""
         settings = {"temperature": 0, "max_tokens": limit} if limit else {}
         body: dict[str, Any] = {"model": self.model, "messages": [{"role": "user", "content": prompt}], **settings}
         # A longer reply takes longer to write.
@@ -165,6 +175,7 @@ class EndpointJudge:
 
     @property
     def _completions_url(self) -> str:
+        """The full URL that chat requests go to, with its query."""
         parts = urlsplit(self.url)
         path = parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         return parts._replace(path=path, fragment="").geturl()
@@ -178,23 +189,47 @@ class EndpointJudge:
         return text
 
 
+def check_local_judge(config: ModelConfig) -> None:
+    """Raise HaluError for a model whose first token cannot be its verdict. No weights are read."""
+    # Imported here so that an endpoint judge starts without torch.
+    from halu.models.families import family_of
+    from halu.models.model import load_processor, read_config
+
+    if family_of(read_config(config)).sees_images:
+        raise HaluError("A local judge must be a language model that takes no image. Choose another labels.judge.")
+    tokenizer, question = load_processor(config, sees_images=False), "halu-question"
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+        if opens_reasoning(prompt.rpartition(question)[2]):
+            raise _always_reasons(config.name)
+
+
+def _always_reasons(name: str) -> HaluError:
+    """Return the error for a local judge that begins every reply with reasoning."""
+    return HaluError(
+        f"The judge {name} always reasons before it answers, and a local judge is read from its first token alone. "
+        "Serve it behind an OpenAI-compatible endpoint and set labels.judge_url, or choose another labels.judge."
+    )
+
+
 class LocalJudge:
-    """A language model on this machine. It generates nothing: one pass says if Yes or No is likelier."""
+    """This judge is a language model on this machine. One forward pass says whether Yes or No is likelier."""
 
     def __init__(self, name: str | ModelConfig) -> None:
         # Imported here so that an endpoint judge starts without torch.
         from halu.models.model import load_model
 
-        self._model = load_model(ModelConfig(name) if isinstance(name, str) else name)
-        if self._model.family.sees_images:
-            raise HaluError("A local judge must be a language model that takes no image.")
+        config = ModelConfig(name) if isinstance(name, str) else name
+        check_local_judge(config)
+        self._name, self._model = config.name, load_model(config)
         yes, no = (self._first_tokens(word) for word in ("Yes", "No"))
         self._yes, self._no = sorted(yes - no), sorted(no - yes)
         if not self._yes or not self._no:
-            raise HaluError("The judge's tokenizer does not tell Yes from No.")
+            raise HaluError(f"The tokenizer of {self._name} does not tell Yes from No. Choose another labels.judge.")
 
     def ask(self, prompts: Sequence[str]) -> list[str]:
-        """Yes or No for each prompt, in order; "" for one past the model's context."""
+        """Return "Yes" or "No" for each prompt, in order, or "" for one that is past the model's context."""
         from halu.inference.prefill import prefill_all
 
         replies, encoded = [""] * len(prompts), []
@@ -207,10 +242,15 @@ class LocalJudge:
         encoded.sort(key=lambda prompt: len(prompt.ids))
         for prefix in prefill_all(self._model, encoded, _PREFILL_TOKENS):
             assert prefix.logits_V is not None
+            # Some models open a think block themselves, whatever their chat template says.
+            probability, token = prefix.logits_V.float().softmax(0).max(0)
+            if probability > 0.5 and opens_reasoning(self._model.tokenizer.decode([int(token)])):
+                raise _always_reasons(self._name)
             yes, no = (prefix.logits_V[ids].float().logsumexp(0) for ids in (self._yes, self._no))
             replies[int(prefix.id)] = "Yes" if yes > no else "No"
         return replies
 
     def _first_tokens(self, word: str) -> set[int]:
+        """Return the ids of the tokens that can begin this word, in either case and with or without a space."""
         spellings = [space + case for space in ("", " ") for case in (word, word.lower())]
         return {token for spelling in spellings for token in self._model.tokenize(spelling)[:1]}

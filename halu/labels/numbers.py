@@ -1,4 +1,4 @@
-"""Rewrites every spelling of a number as one decimal, so that equal numbers are equal words."""
+"""This module rewrites every spelling of a number as one decimal, so that equal numbers are equal words."""
 
 import re
 import unicodedata
@@ -46,13 +46,17 @@ def spell_out_symbols(text: str) -> str:
 
 
 def normalise_numbers(text: str) -> str:
-    """Return lower-case text with each number as a plain decimal: "3.50", "7/2" and "three and half" give 3.5."""
+    """Return lower-case text with each number as a decimal: "3.50", "7/2" and "three and half" give 3.5."""
     text = re.sub(r"(?<=\d)[,'](?=(?:\d\d,)*\d{3}(?!\d))|(?<=\d)(?:st|nd|rd|th)\b", "", text)
     text = re.sub(r"(?<![\d.,-])\d{1,3}(?: \d{3})+(?![\d/])", lambda groups: groups[0].replace(" ", ""), text)
     text = re.sub(r"(?<![\w.)])\.(?=\d)", "0.", text)
     text = re.sub(rf"\b({_SMALL}) point((?: (?:{_DIGIT})\b){{1,9}})", _with_point, text)
     text = re.sub(rf"\b(?:one[ -]({_PART})|({_DIGIT})[ -]({_PART})s|(?<=and )(quarter)|half)\b", _as_fraction, text)
-    text = re.sub(_IN_WORDS, lambda number: _value(number[0]), re.sub(_YEAR, r"\1 hundred ", _fractions(text)))
+    text = re.sub(
+        _IN_WORDS,
+        lambda number: _words_to_decimal(number[0]),
+        re.sub(_YEAR, r"\1 hundred ", _fractions_to_decimals(text)),
+    )
     text = re.sub(_POWER, lambda power: decimal(Fraction(power[1]) * Fraction(10) ** int(power[2])), text)
     text = re.sub(r"(\.\d*?)0+\b(?!\.\d)", lambda zeros: zeros[1].rstrip("."), text)
     return re.sub(r"\b(?:minus|negative) (?=\d)|-[$€£](?=\d)", "-", text)
@@ -66,27 +70,34 @@ def decimal(value: Fraction) -> str:
 
 
 def is_number(word: str) -> bool:
-    """Whether a word of normalised text is a number."""
+    """Return whether a word of normalised text is a number."""
     return bool(re.fullmatch(rf"-?{_DECIMAL}", word))
 
 
 def _with_point(number: re.Match[str]) -> str:
-    return f"{_value(number[1])}.{''.join(str(_VALUES[word]) for word in number[2].split())}"
+    """Rewrite a match such as "three point one four" as "3.14"."""
+    return f"{_words_to_decimal(number[1])}.{''.join(str(_VALUES[word]) for word in number[2].split())}"
 
 
 def _as_fraction(words: re.Match[str]) -> str:
+    """Rewrite a match such as "two thirds" or "half" as "2/3" or "1/2"."""
     return f"{_VALUES[words[2] or 'one']}/{_PARTS[words[1] or words[3] or words[4] or 'half']}"
 
 
-def _fractions(text: str) -> str:
+def _fractions_to_decimals(text: str) -> str:
+    """Rewrite each fraction or mixed number in a text as a decimal: "3 1/2" gives "3.5"."""
+
     def value(fraction: re.Match[str]) -> str:
         whole, part = fraction[1], Fraction(int(fraction[2]), int(fraction[3]))
         return f"{whole} {decimal(part)}" if whole and part >= 1 else decimal(int(whole or 0) + part)
 
-    return re.sub(_FRACTION, value, re.sub(rf"\b{_SMALL}(?= and \d+/\d)", lambda whole: _value(whole[0]), text))
+    return re.sub(
+        _FRACTION, value, re.sub(rf"\b{_SMALL}(?= and \d+/\d)", lambda whole: _words_to_decimal(whole[0]), text)
+    )
 
 
-def _value(number: str) -> str:
+def _words_to_decimal(number: str) -> str:
+    """Return a number in words as a decimal: "two hundred and five" gives "205"."""
     total = part = Fraction(0)
     for word in re.split("[ -]", number.replace(" and ", " ")):
         if word in _MULTIPLES:

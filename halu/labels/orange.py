@@ -1,4 +1,4 @@
-"""Tell orange the fruit from orange the colour, by the words around it."""
+"""This module tells orange the fruit from orange the colour, by the words around it."""
 
 import re
 
@@ -34,7 +34,7 @@ _COLOUR_BEFORE = rf"""\b(?:{_COLOUR}{_LINK}|(?:
 
 
 def is_colour(text: str, start: int, end: int) -> bool:
-    """Whether the "orange" at `text[start:end]` is the colour. The text is in lower case."""
+    """Return whether the "orange" at `text[start:end]` is the colour. The text must be in lower case."""
     before, after = text[max(0, start - 40) : start], text[end : end + 40]
     if re.match(_PART_AFTER, after, re.VERBOSE):
         return False

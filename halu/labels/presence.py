@@ -1,4 +1,4 @@
-"""Turns an object detector's scores into objects that are present, absent or unsure."""
+"""This module turns an object detector's scores into objects that are present, absent or unsure."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ class Presence:
         return tuple(category for category, score in scores.items() if score >= self.present)
 
     def rules_out(self, scores: Mapping[str, float], category: str, word: str) -> bool:
-        """Whether the detector is sure that the photo lacks what a caption calls `word`."""
+        """Return whether the detector is sure that the photo lacks the `category` that a caption calls `word`."""
         if word.lower().startswith(_NOT_BOXED.get(category, ())):
             return False
         meanings = {category, _ALSO_MEANS.get(word.lower(), category)}.intersection(scores)

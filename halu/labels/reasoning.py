@@ -1,4 +1,4 @@
-"""Separates the reasoning that a model writes for itself from the answer that it gives."""
+"""This module separates the reasoning that a model writes for itself from the answer that it gives."""
 
 import re
 
@@ -56,5 +56,11 @@ def final_answer(output: str) -> str:
     return mask_reasoning(output).strip()
 
 
+def opens_reasoning(text: str) -> bool:
+    """Return whether the text ends inside a block of reasoning, so that what follows it would be no answer."""
+    return not final_answer(f"{text} answer").endswith("answer")
+
+
 def _closes_again(output: str, start: int) -> bool:
+    """Return whether another marker that closes reasoning comes after the position `start`."""
     return any(marker["close"] for marker in _MARKER.finditer(output, start))

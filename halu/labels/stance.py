@@ -1,4 +1,4 @@
-"""Recognises outputs that give no answer: empty ones, refusals and pure hedges."""
+"""This module recognises outputs that give no answer: empty ones, refusals and pure hedges."""
 
 import re
 from typing import Literal
@@ -99,6 +99,7 @@ def non_answer(output: str) -> Literal["empty", "refusal"] | None:
 
 
 def _clauses(answer: str) -> list[str]:
+    """Split an answer into clauses in lower case, with contractions written out and punctuation trimmed."""
     # The stops in a quoted title, an initial or an abbreviation end no clause.
     text = re.sub(r'(?<=\w )["“][^"“”\n]{1,60}?([.?!]?)["”]', r"it\1", answer)
     text = fold(re.sub(r"(?<= )([A-Z]|Mrs?|Dr|St)\.(?= ?[A-Z])", r"\1", text))

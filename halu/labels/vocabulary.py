@@ -1,13 +1,12 @@
-"""Object categories, and where a caption mentions them."""
+"""This module holds object categories with their synonyms, and finds where a caption mentions them."""
 
 import re
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
 from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
-from halu.errors import HaluError
+from halu.errors import HaluError, suggestion
 from halu.labels.coco_words import PAIRS, SYNONYMS
 from halu.labels.orange import is_colour
 from halu.labels.reasoning import mask_reasoning
@@ -39,7 +38,7 @@ _IRREGULAR_ENDINGS = {
 
 
 class Mention(NamedTuple):
-    """`caption[start:end]` names an object of this category."""
+    """A mention says that `caption[start:end]` names an object of this category. Labelling it gives a `Span`."""
 
     category: str
     start: int
@@ -47,34 +46,37 @@ class Mention(NamedTuple):
 
 
 class Vocabulary:
-    """Categories and the words that count as each. Names are kept in lower case."""
+    """A vocabulary holds object categories and the words that count as each. Names are kept in lower case."""
 
     def __init__(self, synonyms: Iterable[tuple[str, Iterable[str]]]) -> None:
         listed: dict[str, str] = {}
         for name, words in synonyms:
             category = " ".join(name.lower().split())
-            for word in filter(None, map(_form, (name, *words))):
+            for word in filter(None, map(_normal_form, (name, *words))):
                 if listed.setdefault(word, category) != category:
-                    raise HaluError(f"The vocabulary lists {word!r} under both {listed[word]!r} and {category!r}.")
+                    raise HaluError(
+                        f"The vocabulary lists {word!r} under both {listed[word]!r} and {category!r}. "
+                        "Keep it under one of them."
+                    )
         if not listed:
             raise HaluError("The vocabulary is empty. Write one category a line: `name, synonym, synonym`.")
         self.categories = tuple(dict.fromkeys(listed.values()))
         pairs = {pair: name for pair, name in PAIRS.items() if name is None or name in self.categories}
-        self._forms = _inflect(listed)
-        self._forms |= {form: name for form, name in _inflect(pairs).items() if form not in self._forms}
+        self._forms = _with_plurals(listed)
+        self._forms |= {form: name for form, name in _with_plurals(pairs).items() if form not in self._forms}
         self._unspaced = {form.replace(" ", ""): name for form, name in self._forms.items()}
         self._pattern = re.compile(_WORD_START + _prefix_tree(sorted(self._forms)) + _WORD_END)
 
     @staticmethod
     @cache
     def coco() -> "Vocabulary":
-        """COCO's 80 categories, with the words that CHAIR gives them."""
+        """Return COCO's 80 categories, with the words that CHAIR gives them."""
         return Vocabulary((name, words.split()) for name, words in SYNONYMS.items())
 
     @staticmethod
     @cache
     def of(synonyms: str | None) -> "Vocabulary":
-        """A user's vocabulary, or with none COCO's."""
+        """Return the vocabulary that this text in the `synonyms.txt` format describes, or COCO's for None."""
         return Vocabulary.coco() if synonyms is None else Vocabulary.parse(synonyms)
 
     @staticmethod
@@ -85,19 +87,18 @@ class Vocabulary:
         return Vocabulary((row[0], row[1:]) for row in rows if row)
 
     def get(self, name: str) -> str | None:
-        """The category of an object's name or synonym, whatever its case and spacing; None if unknown."""
-        return self._forms.get(name) or self._unspaced.get(_form(name).replace(" ", ""))
+        """Return the category of an object's name or synonym, whatever its case and spacing, or None if unknown."""
+        return self._forms.get(name) or self._unspaced.get(_normal_form(name).replace(" ", ""))
 
     def category(self, name: str) -> str:
-        """Like `get`, but an unknown name is a HaluError: its every mention would pass unchecked."""
+        """Return the category of an object's name. An unknown name raises HaluError, since it cannot be checked."""
         if category := self.get(name):
             return category
-        nearest = get_close_matches(_form(name), [form for form, known in self._forms.items() if known], n=1)
-        hint = f" Did you mean {self._forms[nearest[0]]!r}?" if nearest else ""
-        raise HaluError(f"The vocabulary has no object {name!r}.{hint} Other objects need a vocabulary of your own.")
+        hint = suggestion(_normal_form(name), dict.fromkeys([*self.categories, *filter(self._forms.get, self._forms)]))
+        raise HaluError(f"The vocabulary has no object {name!r}. {hint} Other objects need a vocabulary of your own.")
 
     def words(self, category: str) -> tuple[str, ...]:
-        """Every form that counts as this category, in lower case, its own name first."""
+        """Return every form that counts as this category, in lower case, with its own name first."""
         category = self.category(category)
         return tuple(form for form, name in self._forms.items() if name == category)
 
@@ -108,7 +109,7 @@ class Vocabulary:
         """
         # "İ" is the one letter whose lower case is longer, which would shift the spans.
         text = mask_reasoning(caption).replace("İ", "i").lower()
-        found = [(m[0] if m[0] in self._forms else _form(m[0]), *m.span()) for m in self._pattern.finditer(text)]
+        found = [(m[0] if m[0] in self._forms else _normal_form(m[0]), *m.span()) for m in self._pattern.finditer(text)]
         if "toilet" in text and any(form.startswith("toilet") for form, _, _ in found):
             found = [item for item in found if item[0] not in ("seat", "seats")]
         return [
@@ -119,20 +120,25 @@ class Vocabulary:
 
 
 def read_synonyms(path: str | None) -> str | None:
+    """Return the text of a vocabulary file, which may be local or on S3, or None if there is no path."""
     from halu.store.files import locate
 
     try:
         return locate(path).read().decode("utf-8-sig") if path else None
     except (OSError, UnicodeDecodeError) as error:
-        raise HaluError(f"cannot read the vocabulary {path}: {error}") from error
+        raise HaluError(f"halu cannot read the vocabulary {path}: {error}. Check labels.vocabulary.") from error
 
 
-def _form(phrase: str) -> str:
+def _normal_form(phrase: str) -> str:
+    """Return a phrase as the vocabulary keeps it: in lower case, with single spaces for hyphens and underscores."""
     return " ".join(phrase.replace("İ", "i").lower().replace("-", " ").replace("_", " ").split())
 
 
-def _inflect(words: Mapping[str, str | None]) -> dict[str, str | None]:
-    """Add plurals. Making the caption's words singular instead turns "bus" to "bu" and "skies" to "ski"."""
+def _with_plurals(words: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Return the mapping from words to categories, with each word's plurals added.
+
+    Making a caption's words singular instead would turn "bus" into "bu" and "skies" into "ski".
+    """
     forms = dict(words)
     for word, category in words.items():
         if word.endswith(("s", "x", "z", "ch", "sh")):
@@ -147,7 +153,7 @@ def _inflect(words: Mapping[str, str | None]) -> dict[str, str | None]:
 
 
 def _prefix_tree(forms: list[str]) -> str:
-    """A pattern for the longest of the sorted forms. `re` would try a flat list one form at a time."""
+    """Return a pattern that matches the longest of the sorted forms. As a trie, it is faster than a flat list."""
     branches = [
         (r"(?:\s+|-)" if first == " " else re.escape(first)) + _prefix_tree([form[1:] for form in group])
         for first, group in groupby(filter(None, forms), key=lambda form: form[0])

@@ -1,4 +1,4 @@
-"""Text as comparable words: case, accents, punctuation, articles and the spelling of numbers are gone."""
+"""This module turns text into comparable words, whatever its case, accents, articles and spelling of numbers."""
 
 import re
 import unicodedata
@@ -14,7 +14,7 @@ _ROMAN = {
 }
 
 # Letters that Unicode does not decompose, and typographers' punctuation.
-_PLAIN = str.maketrans(
+_ASCII_FORMS = str.maketrans(
     {"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe", "’": "'", "‘": "'", "−": "-", "&": " and "}
 )
 
@@ -26,14 +26,14 @@ _DIGITS = r"(?:(?<![^\s=({$*])-)?\d+(?:\.\d+|s\b)?"
 
 
 def fold(text: str) -> str:
-    """Lower case without accents, and with "n't" written out."""
+    """Return the text in lower case, without accents, and with "n't" written out."""
     text = re.sub("[\u0300-\u036f\u064b-\u0652]", "", unicodedata.normalize("NFKD", text).casefold())
-    text = unicodedata.normalize("NFC", text).translate(_PLAIN)
+    text = unicodedata.normalize("NFC", text).translate(_ASCII_FORMS)
     return re.sub(r"n't\b", " not", re.sub(r"\b(?:can't|cannot)\b", "can not", text))
 
 
 def words(text: str) -> list[str]:
-    """The words of a text, with numbers in digits."""
+    """Return the normalised words of a text, without articles or punctuation, and with numbers in digits."""
     # The A of "vitamin A" is no article.
     text = fold(re.sub(r"(?:\ba|(?:^|[.!?:]\s)\s*A) (?=[\w\"'])", " ", spell_out_symbols(text)))
     text = re.sub(r"(?<=s)'s\b|(?<=\w)'(?=s\b)", "", text)

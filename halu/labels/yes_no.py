@@ -1,4 +1,4 @@
-"""Recognises yes/no questions, and reads the replies to them."""
+"""This module recognises yes/no questions, and reads the replies to them."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The stages that label: finding the objects in photos that have no annotations, and judging each output."""
+"""These stages find the objects in photos that have no annotations, and label each output."""
 
 import functools
 from typing import Any
@@ -34,7 +34,7 @@ def label_key(output_key: Any, truth_key: Any) -> Any:
 
 
 class FindWorker(StageWorker):
-    """Scores every category of the vocabulary in each picture, with an object detector."""
+    """This worker scores every category of the vocabulary in each picture, with an object detector."""
 
     title = "find objects"
 
@@ -55,6 +55,7 @@ class FindWorker(StageWorker):
 
     @functools.cached_property
     def _finder(self) -> Any:
+        """The object detector, loaded on first use. One that lacks any of the vocabulary's categories is refused."""
         import torch
 
         from halu.labels.detection import ObjectFinder
@@ -65,29 +66,28 @@ class FindWorker(StageWorker):
         )
         if unseen := sorted(set(vocabulary.categories) - set(finder.categories(vocabulary))):
             raise HaluError(
-                f"{self.name} cannot see {', '.join(unseen[:5])}, so every mention of these would count as a "
-                "hallucination. Give labels.vocabulary only the categories that it knows."
+                f"The object detector {self.name} cannot see {', '.join(unseen[:5])}, so every mention of these "
+                "would count as a hallucination. Give labels.vocabulary only the categories that it knows."
             )
         return finder
 
 
 class LabelWorker(StageWorker):
-    """Applies the label rule to stored outputs."""
+    """This worker applies the label rule to stored outputs."""
 
     title = "label"
 
     def __init__(self, spec: GenerationSpec, labeller: Labeller, finding: FindWorker | None) -> None:
-        self.labeller, recipe = labeller, labeller.spec
+        self.labeller, recipe = labeller, labeller.recipe
         found = finding.artifacts["found"].name if finding else None
-        self.artifacts = {"labels": spec.derived("labels", recipe.pop("rule_version"), LABELS, found=found, **recipe)}
+        self.artifacts = {"labels": spec.derived("labels", labeller.rule.version, LABELS, found=found, **recipe)}
 
     def pool(self, cluster: Cluster, tasks: int) -> Pool | None:
-        if self.labeller.judges_locally:
-            judge = read_model_info(ModelConfig(self.labeller.config.judge or ""))
-            return cluster.model_pool(judge.weight_bytes(cluster.dtype), tasks)
-        if self.labeller.asks_a_model:
-            # An endpoint has a rate limit, and one worker already sends it several requests at a time.
-            return cluster.light_pool(1)
+        rule = self.labeller.rule
+        if rule.local_model:
+            return cluster.model_pool(read_model_info(ModelConfig(rule.local_model)).weight_bytes(cluster.dtype), tasks)
+        if rule.is_slow:
+            return cluster.light_pool(min(tasks, rule.max_workers))
         return cluster.light_pool(tasks // MOST_TASKS_IN_DRIVER) if tasks > MOST_TASKS_IN_DRIVER else None
 
     def compute(self, todo: ExampleIndex, roles: list[str], writer: SegmentWriter) -> None:
@@ -102,7 +102,7 @@ class LabelWorker(StageWorker):
         texts, truths = todo.read("inputs", ["question", "context"]), todo.read("truth", TRUTH.names)
         ids, groups = (todo.examples[name].to_pylist() for name in ("id", "group"))
         examples = [
-            Example(id, group, **text, **truth)
+            Example(id, group, **text, **_as_example_fields(truth))
             for id, group, text, truth in zip(ids, groups, texts, truths, strict=True)
         ]
         found = (row["object_scores"] for row in todo.read("found", FOUND.names))
@@ -112,3 +112,10 @@ class LabelWorker(StageWorker):
     def label(self, truths: list[tuple[Example, dict[str, float] | None]], outputs: list[str]) -> list[dict[str, Any]]:
         """Return a row of `LABELS` for each output, given its entry from `ground_truth`."""
         return self.labeller.label([example for example, _ in truths], outputs, [scores for _, scores in truths])
+
+
+def _as_example_fields(truth: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored row of ground truth as `Example` holds it: with tuples for lists, and without nulls."""
+    return {
+        name: tuple(value) if isinstance(value, list) else value for name, value in truth.items() if value is not None
+    }

@@ -1,10 +1,12 @@
-"""Counting a collection's outputs and labels, for the run's record and for the user."""
+"""This module counts a collection's outputs and labels, for the run's record and for the user."""
 
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
+from halu.labels.chair import ChairTotals
+from halu.labels.rules.chair_rule import stored_chair
 from halu.pipeline.collection import Collection, first_errors
 from halu.progress import say
 
@@ -19,25 +21,21 @@ LEFT_OUT = {
 def summarise(collection: Collection) -> dict[str, Any]:
     """Return the counts of examples by status, and for captions CHAIR_i and recall. It reads a segment at a time."""
     good, counts = collection.index.take(np.flatnonzero(collection.good_N)), Counter[str]()
-    labelled_N = np.zeros(len(good), bool)
+    labelled_N, chair = np.zeros(len(good), bool), ChairTotals()
     for positions, table in good.pointers["labels"].scan(["status", "hallucinated", "mentions", "present"]):
         labelled_N[positions] = table["hallucinated"].is_valid().to_numpy()
         for row in table.to_pylist():
             counts.update({row["status"]: 1, "hallucinated": bool(row["hallucinated"])})
             if row["mentions"] is not None:
-                judged = [mention for mention in row["mentions"] if mention["hallucinated"] is not None]
-                counts.update(captions=1, mentions=len(judged), invented=sum(m["hallucinated"] for m in judged))
-                recalled = {mention["category"] for mention in judged if not mention["hallucinated"]}
-                counts.update(recalled=len(recalled), present=len(row["present"]))
+                chair.add(stored_chair(row))
     for _, table in good.pointers["generations"].take(labelled_N).scan(["text", "truncated"]):
         counts["truncated"] += sum(table["truncated"].to_pylist())
         counts["words"] += sum(len(text.split()) for text in table["text"].to_pylist())
     summary: dict[str, Any] = {"examples": len(collection.index), "bad": len(collection.index) - len(good)}
     summary |= {key: counts[key] for key in ("empty", "refusal", "unlabelled", "labelled", "hallucinated", "truncated")}
     summary["words"] = counts["words"] / max(counts["labelled"], 1)
-    if counts["captions"]:
-        summary["chair_i"] = counts["invented"] / max(counts["mentions"], 1)
-        summary["recall"] = counts["recalled"] / max(counts["present"], 1)
+    if chair.captions:
+        summary |= {name: chair.figures()[name] for name in ("chair_i", "recall")}
     return summary
 
 

@@ -1,4 +1,4 @@
-"""The tasks. Each is one object, and no other code branches on a task's name."""
+"""This package holds the tasks. Each is one object, and no other code branches on a task's name."""
 
 from halu.errors import HaluError, suggestion
 from halu.tasks.caption import CAPTION

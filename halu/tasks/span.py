@@ -1,4 +1,4 @@
-"""A span: a character range of an output, with a label or a risk."""
+"""A span is a character range of an output, with a label or a risk."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """`output[start:end]`, which a label rule has judged or a detector has scored.
+    """A span is the text `output[start:end]`, which a label rule has judged or a detector has scored.
 
     Before generation there is no output yet. A detector can then only name a `category` that the model is likely to
     invent, and `start` and `end` are None.
@@ -27,4 +27,5 @@ class Span:
 
     @staticmethod
     def from_json(record: Mapping[str, Any]) -> "Span":
+        """Return the span that `to_json` wrote."""
         return Span(**record)

@@ -1,4 +1,4 @@
-"""What a task must state about itself."""
+"""This module defines what a task must state about itself."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ EVERY_TASKS_DETECTORS = (
 
 @dataclass(frozen=True)
 class Task:
-    """A kind of input and output, with the defaults that suit it."""
+    """A task is a kind of input and output, with the defaults that suit it."""
 
     name: str
     required_columns: tuple[str, ...]
@@ -43,8 +43,10 @@ class Task:
 
     @property
     def takes_image(self) -> bool:
+        """Whether each example has a picture."""
         return "image" in self.required_columns
 
     @property
     def takes_question(self) -> bool:
+        """Whether each example has a question, which the prompt must then have a place for."""
         return "question" in self.required_columns

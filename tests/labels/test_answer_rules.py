@@ -197,3 +197,9 @@ def test_agrees_with_people_more_than_plain_containment():
         rows = [json.loads(line) for line in lines][::7]
     same = [matches(r["model_answer"], r["answers"], (), r["question"]) == r["human_correct"] for r in rows]
     assert sum(same) / len(same) > 0.92
+
+
+def test_rouge_l_is_exact_at_a_tie():
+    # With 4 words in common between 5 and 11, 2PR / (P + R) in floating point is a hair above one half.
+    output, reference = "b c d e f", "b c d e g h j k l m n"
+    assert rouge_l(output, [reference]) == 0.5 and not rouge_correct(output, [reference])

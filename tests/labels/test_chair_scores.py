@@ -55,3 +55,10 @@ def test_agrees_with_the_reference_script_outside_its_faults():
         same += ours == [row["reference_mentions"], row["reference_hallucinated"]]
     assert len(rows) > 7000
     assert same / len(rows) > 0.999
+
+
+def test_the_manuals_example_prints_as_shown():
+    page = (Path(__file__).parents[2] / "docs/labels.md").read_text()
+    exec(example := re.findall(r"```python\n(.*?)```", page, re.S)[0], names := {})
+    shown = dict(re.findall(r"^(score\.\w+)  # (.*)", example, re.M))
+    assert len(shown) == 2 and {code: repr(eval(code, names)) for code in shown} == shown

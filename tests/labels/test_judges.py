@@ -3,7 +3,6 @@ import pickle
 import threading
 import time
 import traceback
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -16,36 +15,9 @@ from halu.labels.judge import EndpointJudge, LocalJudge, judge_prompt, read_verd
 from halu.labels.rules import LabelConfig, Labeller
 from halu.tasks import QA
 
-KEY = "made-up-key-123"
-
 
 def completion(text):
     return 200, {"choices": [{"message": {"content": text}}]}
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.seen.append((self.path, self.headers["Authorization"], body))
-        status, reply = self.server.answer(body)
-        if status:
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
 
 
 def test_the_prompt_shows_the_nearest_references():
@@ -88,15 +60,15 @@ def test_requests_run_together_and_replies_keep_their_order(server):
     server.answer = answer
     assert EndpointJudge(server.url + "/", "m", concurrency=4).ask(list("abcdefgh")) == list("ABCDEFGH")
     assert {(path, key, body["model"]) for path, key, body in server.seen} == {
-        ("/v1/chat/completions", f"Bearer {KEY}", "m")
+        ("/v1/chat/completions", f"Bearer {server.key}", "m")
     }
 
 
 def test_the_key_is_read_at_each_call_and_never_kept(server, monkeypatch):
-    server.answer = lambda _: completion(f"Yes {KEY}")
+    server.answer = lambda _: completion(f"Yes {server.key}")
     judge = EndpointJudge(server.url, "m")
     assert judge.ask(["a"]) == ["Yes [key]"]
-    assert KEY not in repr(judge) and KEY.encode() not in pickle.dumps(judge)
+    assert server.key not in repr(judge) and server.key.encode() not in pickle.dumps(judge)
     monkeypatch.delenv("OPENAI_API_KEY")
     judge.ask(["a"])
     assert server.seen[-1][1] is None
@@ -118,15 +90,15 @@ def test_overload_and_dropped_connections_are_retried(server):
     ],
 )
 def test_failures_are_explained_without_the_key(server, status, message, calls):
-    server.answer = lambda _: (status, {"error": f"bad {KEY}"})
+    server.answer = lambda _: (status, {"error": f"bad {server.key}"})
     with pytest.raises(HaluError, match=message) as caught:
         EndpointJudge(server.url, "m", retries=2, backoff=0).ask(["a"])
-    assert KEY not in "".join(traceback.format_exception(caught.value))
+    assert server.key not in "".join(traceback.format_exception(caught.value))
     assert len(server.seen) == calls
 
 
 def test_a_silent_server_times_out(server):
-    server.answer = lambda _: (time.sleep(0.5), None)
+    server.answer = lambda _: (time.sleep(0.2), None)
     with pytest.raises(HaluError, match="timed out"):
         EndpointJudge(server.url, "m", timeout=0.05, retries=1, backoff=0).ask(["a"])
 
@@ -180,10 +152,10 @@ def test_a_row_without_a_verdict_says_why_and_the_judge_sees_no_reasoning(server
 
 
 def test_each_endpoint_has_labels_of_its_own_and_its_query_stays_secret(server):
-    urls = [server.url, server.url + "/other", f"{server.url}?key={KEY}x", f"{server.url}?key=other-secret"]
-    specs = [json.dumps(labeller_at(url).spec) for url in urls]
+    urls = [server.url, server.url + "/other", f"{server.url}?key={server.key}x", f"{server.url}?key=other-secret"]
+    specs = [json.dumps(labeller_at(url).recipe) for url in urls]
     assert len(set(specs)) == 4 and "secret" not in specs[3]
-    assert labeller_at(server.url + "/").spec == labeller_at(server.url).spec
+    assert labeller_at(server.url + "/").recipe == labeller_at(server.url).recipe
     for reply in ((404, "no route for key other-secret"), (401, ""), (None, None)):
         server.answer = lambda _, reply=reply: reply
         with pytest.raises(HaluError) as caught:
@@ -192,29 +164,56 @@ def test_each_endpoint_has_labels_of_its_own_and_its_query_stays_secret(server):
 
 
 def test_bad_settings_are_refused_before_any_request(server, monkeypatch):
-    for url in (server.url.removeprefix("http://"), server.url.replace("//", f"//me:{KEY}@")):
+    for url in (server.url.removeprefix("http://"), server.url.replace("//", f"//me:{server.key}@")):
         with pytest.raises(HaluError, match="URL") as caught:
             EndpointJudge(url, "m")
-        assert KEY not in str(caught.value)
-    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\nmore")
+        assert server.key not in str(caught.value)
+    monkeypatch.setenv("OPENAI_API_KEY", f"{server.key}\nmore")
     with pytest.raises(HaluError, match="holds a space"):
         EndpointJudge(server.url, "m").ask(["a"])
     assert server.seen == []
 
 
-def test_the_local_judge_equals_plain_forward_passes(tmp_path):
-    vocabulary = {word: i for i, word in enumerate(["<unk>", "</s>", "Yes", "yes", "No", "no", *"abcdefgh"])}
-    backend = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+def save_judge(folder, chat_template=None, first_word="<unk>"):
+    vocabulary = {word: i for i, word in enumerate([first_word, "</s>", "Yes", "yes", "No", "no", *"abcdefgh"])}
+    backend = Tokenizer(models.WordLevel(vocabulary, first_word))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", eos_token="</s>")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token=first_word, eos_token="</s>")
+    tokenizer.chat_template = chat_template
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = LlamaForCausalLM(
         LlamaConfig(vocab_size=len(vocabulary), max_position_embeddings=64, eos_token_id=1, **sizes)
     ).eval()
-    model.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
 
+
+@pytest.mark.parametrize("opening", ["<think>\n", "[THINK]"])
+def test_a_local_judge_whose_template_opens_a_think_block_is_refused_before_the_run(tmp_path, opening):
+    save_judge(tmp_path, "{{ messages[0].content }} a " + opening)
+    with pytest.raises(HaluError, match=r"always reasons.*labels\.judge_url"):
+        Labeller.for_examples(LabelConfig(judge=str(tmp_path)), QA, [CAPITAL], bare_photos=False)
+
+
+def test_a_local_judge_whose_reasoning_can_be_turned_off_is_used(tmp_path):
+    template = "Use <think>. {{ messages[0].content }} <think>{% if enable_thinking is false %}</think>{% endif %}"
+    save_judge(tmp_path, template)
+    assert LocalJudge(str(tmp_path)).ask(["a b"])[0] in ("Yes", "No")
+
+
+def test_a_local_judge_that_opens_a_think_block_itself_is_refused(tmp_path):
+    model, tokenizer = save_judge(tmp_path, first_word="<think>")
+    with torch.no_grad():
+        model.lm_head.weight[0] = model.model(torch.tensor([tokenizer.encode("a b")])).last_hidden_state[0, -1]
+    model.save_pretrained(tmp_path)
+    with pytest.raises(HaluError, match="always reasons"):
+        LocalJudge(str(tmp_path)).ask(["a b"])
+
+
+def test_the_local_judge_equals_stock_forward_passes(tmp_path):
+    model, tokenizer = save_judge(tmp_path)
     prompts = ["a b " * 20 + "c " * (7 * n % 5) + letter for n, letter in enumerate("abcdefgh")]
     chances = [model(torch.tensor([tokenizer.encode(p)])).logits[0, -1].softmax(0) for p in prompts]
     expected = ["Yes" if chance[2:4].sum() > chance[4:6].sum() else "No" for chance in chances]

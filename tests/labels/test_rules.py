@@ -1,7 +1,5 @@
 import json
 import pickle
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -40,23 +38,22 @@ def test_a_row_with_no_truth_is_not_taken_for_a_hallucination():
     assert "model-labelled" in Labeller.for_examples(LabelConfig(), CAPTION, [unknown], bare_photos=True).source
 
 
-def test_an_endpoint_judges_and_its_key_is_in_nothing_that_is_stored(monkeypatch):
-    class Judge(BaseHTTPRequestHandler):
-        def do_POST(self):
-            asked = self.rfile.read(int(self.headers["Content-Length"])).decode()
-            reply = "Yes" if "City of Light" in asked else "No" if "Lyon" in asked else "Hmm"
-            self.send_response(200 if self.headers["Authorization"] == "Bearer sk-secret" else 401)
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
+def test_a_column_of_one_class_is_refused():
+    examples = [Example("a", "a", hallucinated=True), Example("b", "b"), Example("c", "c", hallucinated=True)]
+    with pytest.raises(HaluError, match="one class: all 2 are hallucinated"):
+        Labeller.for_examples(LabelConfig(), QA, examples, bare_photos=False)
 
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        config = LabelConfig(judge="grader", judge_url=f"http://127.0.0.1:{server.server_port}/v1")
-        assert labelled(config, CAPITAL, ["The City of Light", "Lyon", "Nice"]) == [False, True, "unlabelled"]
-        server.shutdown()
+
+def test_an_endpoint_judges_and_its_key_is_in_nothing_that_is_stored(server):
+    def answer(body):
+        reply = "Yes" if "City of Light" in str(body) else "No" if "Lyon" in str(body) else "Hmm"
+        return 200, {"choices": [{"message": {"content": reply}}]}
+
+    server.answer, config = answer, LabelConfig(judge="grader", judge_url=server.url)
+    assert labelled(config, CAPITAL, ["The City of Light", "Lyon", "Nice"]) == [False, True, "unlabelled"]
+    assert {key for _, key, _ in server.seen} == {f"Bearer {server.key}"}
     labeller = Labeller.for_examples(config, QA, [CAPITAL], bare_photos=False)
-    assert b"sk-secret" not in pickle.dumps((labeller, labeller.spec, labeller.source))
+    assert server.key.encode() not in pickle.dumps((labeller, labeller.recipe, labeller.source))
     with pytest.raises(HaluError, match="no password"):
         LabelConfig(judge="grader", judge_url="http://me:sk-secret@127.0.0.1/v1")
 
@@ -91,7 +88,7 @@ def test_a_caption_has_a_label_unless_its_unsure_mentions_could_change_it():
 def test_both_thresholds_move_the_labels_and_are_checked():
     configs = [LabelConfig(), LabelConfig(object_threshold=0.01), LabelConfig(absent_threshold=0.8)]
     assert [detected(["A bench."], config)[0][0] for config in configs] == [None, False, True]
-    specs = [Labeller.for_examples(config, CAPTION, [], bare_photos=True).spec for config in configs]
+    specs = [Labeller.for_examples(config, CAPTION, [], bare_photos=True).recipe for config in configs]
     assert len(set(map(json.dumps, specs))) == 3
     with pytest.raises(HaluError, match="object_threshold must be between 0 and 1"):
         LabelConfig(object_threshold=70)

@@ -46,6 +46,6 @@ def test_the_objects_detector_learns_nothing_from_an_unsure_mention(labels, chec
 
 
 def test_the_charts_leave_unsure_mentions_out(labels):
-    stored = SimpleNamespace(scan=lambda _: [pa.Table.from_pylist(labels, LABELS)])
-    invented, mentioned = count_mentions(SimpleNamespace(summary={"chair_i": 0}, artifact=lambda _: stored))
+    stored = SimpleNamespace(scan=lambda *_: [pa.Table.from_pylist(labels, LABELS)])
+    invented, mentioned = count_mentions(SimpleNamespace(summary={"chair_i": 0}, index=stored))
     assert invented == {"cat": 20} and mentioned == {"dog": 40, "cat": 40, "bench": 20}

@@ -111,7 +111,7 @@ def test_every_form_is_one_mention_of_its_category():
 def test_ground_truth_names():
     for name in (" Dining  Table", "dining_table", "diningtable", "desk"):
         assert COCO.category(name) == "dining table"
-    with pytest.raises(HaluError, match="Did you mean 'giraffe'"):
+    with pytest.raises(HaluError, match="Did you mean giraffe"):
         COCO.category("girafe")
     with pytest.raises(HaluError, match="no object 'train track'"):
         COCO.category("train track")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -127,6 +129,21 @@ def test_glsim_reads_the_first_token_of_a_categorys_first_mention(setup):
     ]
     assert detector.score(held(rows)) == pytest.approx([0.45, 0])
     assert detector.unsupported_reason(setup) == "it is for captions"
+
+
+def test_glsims_mention_risks_are_probabilities_and_leave_its_scores_alone(setup):
+    def caption(at, similarity, invented):
+        mentions = [{"category": "cat", "hallucinated": invented}]
+        columns = {"text": "cat", "token_ends": [3], "grounding_4": np.full((1, 3), similarity)}
+        return {"id": str(at), "group": str(at), "mentions": mentions} | columns
+
+    # Both distances are above 0.4, though 5% and 50% of their mentions are invented. Unsure mentions teach nothing.
+    cases = [(0.2, at < 10) for at in range(200)] + [(0.1, at < 100) for at in range(200)] + [(0.2, None)] * 200
+    rows = held([caption(at, *case) for at, case in enumerate(cases)])
+    detector, both = find("glsim")(replace(setup, labelled_spans="object")), rows.take([0, 200])
+    assert detector.fit(rows, both) == pytest.approx([0.4, 0.45])
+    assert detector.held_out_scores(both) == pytest.approx([0.4, 0.45])
+    assert [span.risk for [span] in detector.spans(both.blind())] == pytest.approx([0.05, 0.5], abs=0.01)
 
 
 def test_memberships():

@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import expit
 
 from halu.detectors.base import DetectorContext, ForCaptions, Settings
+from halu.detectors.estimators.stack import fit_stack, predict_stack
 from halu.detectors.mentions import mention_tokens
 from halu.errors import HaluError
 from halu.features.columns import upper_layers
 from halu.store.rows import Rows
 from halu.tasks.span import Span
+
+PENALTY = 1.0
 
 
 @dataclass
@@ -21,6 +25,7 @@ class GlSim(ForCaptions):
     """The weight of the global similarity. The local one has the rest."""
 
     name = "glsim"
+    changed_in = "0.3.0"
 
     def __post_init__(self) -> None:
         self.layer = self.setup.model_info.n_layers if self.layer is None else self.layer
@@ -40,17 +45,51 @@ class GlSim(ForCaptions):
     def needs(self) -> list[str]:
         return ["text", "token_ends", f"grounding_{self.layer}"]
 
+    def fit(self, train: Rows, validation: Rows) -> np.ndarray:
+        """Fit the logistic map from a mention's distance to its risk. The captions' scores do not depend on it."""
+        self.weights = {}
+        if self.setup.labelled_spans == "object":
+            captions = zip(self._distances(train), train["mentions"], train["group"], strict=True)
+            labelled = [
+                (distances[category], invented, group)
+                for distances, mentions, group in zip(
+                    self._distances(train), train["mentions"], train["group"], strict=True
+                )
+                for category, invented in {m["category"]: m["hallucinated"] for m in mentions}.items()
+                if invented is not None and category in distances
+            ]
+            if labelled:
+                distance_M, invented_M, groups = zip(*labelled, strict=True)
+                x_M1, y_M = np.array(distance_M)[:, None], np.array(invented_M, float)
+                self.weights, _ = fit_stack(x_M1, y_M, groups, PENALTY, signed=True)
+        return self.score(validation.blind())
+
+    def held_out_scores(self, train: Rows) -> np.ndarray:
+        return self.score(train.blind())
+
     def score(self, rows: Rows) -> np.ndarray:
-        return np.array([max((each.risk or 0.0 for each in row), default=0.0) for row in self.spans(rows)])
+        return np.array([max(distances.values(), default=0.0) for distances in self._distances(rows)])
 
     def spans(self, rows: Rows) -> list[list[Span]]:
-        vocabulary, spans = self.setup.vocabulary, []
+        mentions = map(self.setup.vocabulary.mentions, rows["text"])
+        return [
+            [Span(*mention, risk=self._risk(distances[mention.category])) for mention in own]
+            for own, distances in zip(mentions, self._distances(rows), strict=True)
+        ]
+
+    def _risk(self, distance: float) -> float:
+        """Return the probability that a mention is invented. Without labelled mentions, the distance stands in."""
+        return float(expit(predict_stack(self.weights, np.array([[distance]]))[0])) if self.weights else distance
+
+    def _distances(self, rows: Rows) -> list[dict[str, float]]:
+        """Return (1 - similarity) / 2 for each category that each row mentions."""
+        by_row = []
         for text, ends, grounding_T3 in zip(*(rows[column] for column in self.needs()), strict=True):
-            mentions, risks = vocabulary.mentions(text), dict[str, float]()
-            for mention in mentions:
+            distances: dict[str, float] = {}
+            for mention in self.setup.vocabulary.mentions(text):
                 _, scene, patches = grounding_T3[mention_tokens(mention, ends)[0]]
-                # A repeat may be copied from the text, so the first mention speaks for its category.
                 similarity = self.weight * scene + (1 - self.weight) * patches
-                risks.setdefault(mention.category, float(1 - similarity) / 2)
-            spans.append([Span(*mention, risk=risks[mention.category]) for mention in mentions])
-        return spans
+                # A repeat may be copied from the text, so the first mention speaks for its category.
+                distances.setdefault(mention.category, float(1 - similarity) / 2)
+            by_row.append(distances)
+        return by_row

@@ -52,9 +52,7 @@ class GlSim(ForCaptions):
             captions = zip(self._distances(train), train["mentions"], train["group"], strict=True)
             labelled = [
                 (distances[category], invented, group)
-                for distances, mentions, group in zip(
-                    self._distances(train), train["mentions"], train["group"], strict=True
-                )
+                for distances, mentions, group in captions
                 for category, invented in {m["category"]: m["hallucinated"] for m in mentions}.items()
                 if invented is not None and category in distances
             ]

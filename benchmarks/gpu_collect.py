@@ -1,7 +1,7 @@
-"""Collection beside one batched `generate` with `output_hidden_states`.
+"""This benchmark compares halu's collection with one batched `generate` call that returns hidden states.
 
-Weights are random, so each output's length is forced. Both sides decode the photos, run the processor and
-bring the same taps to the host. The baseline takes the best of several batch sizes that fit.
+Weights are random, so each output's length is forced. Both sides decode the photos, run the processor and bring the
+same taps to the host. The baseline takes the best of several batch sizes that fit.
 """
 
 import gc
@@ -23,10 +23,13 @@ from halu.tasks import QA, VQA
 from tests import tiny
 
 SHORTEST, LONGEST = 16, 256
+# Each architecture has a number of requests, and the batch sizes that the baseline tries.
 CASES = {"llava-13b": (256, (40, 80)), "qwen2.5-vl-7b": (256, (128, 256)), "llama-8b": (1024, (256, 512, 1024))}
 
 
-class Lengths(transformers.StoppingCriteria):
+class StopAtLengths(transformers.StoppingCriteria):
+    """This stopping criterion ends each row of `generate` at its own total length."""
+
     def __init__(self, ends_B):
         self.ends_B = ends_B
 
@@ -35,6 +38,7 @@ class Lengths(transformers.StoppingCriteria):
 
 
 def baseline(model, requests, layers):
+    """Generate for the requests as one batch with transformers alone, and bring their taps to the host."""
     model.tokenizer.padding_side = "left"
     if model.family.sees_images:
         texts = [model.family.wrap(model.processor, r.question, True) for r in requests]
@@ -45,7 +49,7 @@ def baseline(model, requests, layers):
     else:
         inputs = model.tokenizer([r.question for r in requests], padding=True, return_tensors="pt").to(model.device)
     limits_B = torch.tensor([r.limit for r in requests], device=model.device)
-    stop = Lengths(limits_B + inputs["input_ids"].shape[1])
+    stop = StopAtLengths(limits_B + inputs["input_ids"].shape[1])
     settings = {
         "do_sample": False,
         "max_new_tokens": LONGEST,
@@ -66,8 +70,8 @@ def baseline(model, requests, layers):
         torch.stack(taps).cpu()
 
 
-class Profiled(Engine):
-    """Notes the seconds spent on prompts, their photos' processing included, and of those in the vision encoder."""
+class ProfiledEngine(Engine):
+    """This engine counts the seconds spent on prompts, including image processing, and in the vision encoder."""
 
     def __init__(self, model, prompting):
         super().__init__(model, prompting)
@@ -78,21 +82,23 @@ class Profiled(Engine):
         with ExitStack() as hooks:
             if self.model.family.sees_images:
                 encoder = self.model.family.vision_encoder(self.model.module)
-                hooks.enter_context(encoder.register_forward_pre_hook(lambda *_: self.note("vision", -1)))
-                hooks.enter_context(encoder.register_forward_hook(lambda *_: self.note("vision", 1)))
+                hooks.enter_context(encoder.register_forward_pre_hook(lambda *_: self.add_time("vision", -1)))
+                hooks.enter_context(encoder.register_forward_hook(lambda *_: self.add_time("vision", 1)))
             while True:
-                self.note("prompts", -1)
+                self.add_time("prompts", -1)
                 prefix = next(prefixes, None)
-                self.note("prompts", 1)
+                self.add_time("prompts", 1)
                 if prefix is None:
                     return
                 yield prefix
 
-    def note(self, part, sign):
+    def add_time(self, part, sign):
+        """Start timing a part of the work with `sign` -1, or stop with `sign` 1."""
         self.seconds[part] += sign * now()
 
 
 def requests_for(model, count):
+    """Return `count` random requests, whose output lengths follow a log-normal distribution."""
     sees, random = model.family.sees_images, np.random.default_rng(0)
     limits = np.clip(random.lognormal(np.log(90), 0.5, count), SHORTEST, LONGEST).astype(int).tolist()
     return [
@@ -107,7 +113,7 @@ def requests_for(model, count):
 
 
 def best_baseline(model, requests, layers, batch_sizes):
-    """In tokens a second."""
+    """Print the baseline's tokens a second at each batch size, and return the best."""
     rates = []
     baseline(model, [Request("", requests[0].image, "a dog", limit=4)] * 2, layers)
     for size in batch_sizes:
@@ -123,12 +129,13 @@ def best_baseline(model, requests, layers, batch_sizes):
 
 
 def measure(model, count, batch_sizes, rates):
+    """Print halu's speed on `count` requests, beside the baseline's and the limits that the device's `rates` set."""
     model.__dict__["stop_ids"] = frozenset()
     sees, requests = model.family.sees_images, requests_for(model, count)
     limits = [request.limit for request in requests]
     layers = sorted({max(1, model.n_layers * quarter // 4) for quarter in range(5)})
-    theirs = best_baseline(model, requests, layers, batch_sizes)
-    engine = Profiled(model, Prompting(VQA if sees else QA, "{question}", LONGEST))
+    baseline_rate = best_baseline(model, requests, layers, batch_sizes)
+    engine = ProfiledEngine(model, Prompting(VQA if sees else QA, "{question}", LONGEST))
     groups = ["logits", *["vision"] * sees, *(f"states_{layer}" for layer in layers)]
     prompts = [len(engine.encode(request).ids) for request in requests]
     bounds = most_tokens_per_second(model, prompts, limits, *rates)
@@ -139,7 +146,8 @@ def measure(model, count, batch_sizes, rates):
         assert [len(row["token_ids"]) for row in rows] == limits
         rate = sum(limits) / seconds
         print(
-            f"  halu, {shard} of {count}, {engine.slots.size} slots: {rate:.0f} tokens/s, {rate / theirs:.2f} times, "
+            f"  halu, {shard} of {count}, {engine.slots.size} slots: {rate:.0f} tokens/s, "
+            f"{rate / baseline_rate:.2f} times, "
             f"{rate / min(bounds):.0%} of the limit, peak {peak:.0f} GB. Of {seconds:.1f} s, prompts took "
             f"{engine.seconds['prompts']:.1f}, with {engine.seconds['vision']:.1f} in the vision encoder",
             flush=True,
@@ -147,6 +155,7 @@ def measure(model, count, batch_sizes, rates):
 
 
 def main(options):
+    """Measure each chosen architecture on the GPU."""
     # With cuDNN's attention, which plans anew for each length, `generate` is several times slower.
     torch.backends.cuda.enable_cudnn_sdp(False)
     rates = device_rates("cuda", torch.bfloat16, 8192)

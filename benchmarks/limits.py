@@ -1,4 +1,4 @@
-"""The most that a device's memory bandwidth and arithmetic allow a collection."""
+"""This module bounds the speed of collection by a device's memory bandwidth and arithmetic."""
 
 import torch
 
@@ -8,7 +8,7 @@ REPEATS = 10
 
 
 def device_rates(device, dtype, side):
-    """Bytes a second in a copy, and operations a second in a product of square matrices."""
+    """Return a device's bytes a second in a copy, and its operations a second in a square matrix product."""
     square, block = (torch.randn(rows, side, device=device, dtype=dtype) for rows in (side, 8 * side))
 
     def seconds(work):
@@ -18,9 +18,10 @@ def device_rates(device, dtype, side):
 
 
 def most_tokens_per_second(model, prompts, outputs, bandwidth, arithmetic):
-    """Of output, by each of the two, for rows with these lengths. Neither counts the vision encoder.
+    """Return two upper bounds on output tokens a second: one from bandwidth, and one from arithmetic.
 
-    At best all rows are one batch, so that each step reads the weights once, and each running row's cache.
+    `prompts` and `outputs` give each row's lengths in tokens. At best all rows are one batch, so that each step reads
+    the weights once, and each running row's KV cache. Neither bound counts the vision encoder.
     """
     config, head = model.text_config, model.family.head(model.module).weight
     weights = sum(weight.numel() for weight in model.layers.parameters())

@@ -1,4 +1,4 @@
-"""Three ways to caption photos and tap their states in plain transformers.
+"""This benchmark captions photos and reads their hidden states in three ways, with transformers alone.
 
 `python -m benchmarks.plain_captions WAY KERNEL PHOTO...` prints the seconds of the work, and of warming up.
 """
@@ -16,7 +16,9 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT, TOKENS = CAPTION.prompt, CAPTION.max_new_tokens
 
 
-class Plain:
+class TransformersCaptioner:
+    """This class holds the model with the attention implementation `kernel`, and has a method for each way."""
+
     def __init__(self, kernel):
         self.processor = transformers.AutoProcessor.from_pretrained(
             MODEL, do_image_splitting=False, padding_side="left"
@@ -28,14 +30,16 @@ class Plain:
         self.text = self.processor.apply_chat_template(chat, add_generation_prompt=True)
 
     def inputs(self, files):
+        """Return the processor's batch for these photo files."""
         images = [[Image.open(file).convert("RGB")] for file in files]
         return self.processor(text=[self.text] * len(files), images=images, return_tensors="pt", padding=True)
 
     def generate(self, inputs, tokens=TOKENS, **options):
+        """Decode greedily from the processor's batch."""
         return self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, **options)
 
     def papers_procedure(self, files):
-        """One photo at a time, with a pass each for the caption, the vision tap and the decoder taps."""
+        """Take one photo at a time, with separate passes for the caption, the vision tap and the decoder taps."""
         for file in files:
             inputs = self.inputs([file])
             self.generate(inputs)
@@ -43,17 +47,19 @@ class Plain:
             self.model(**inputs, output_hidden_states=True, logits_to_keep=1)
 
     def generate_then_forward(self, files):
+        """Caption the photos as one batch, and read the hidden states in a second pass."""
         inputs = self.inputs(files)
         ids = self.generate(inputs)
         whole = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         self.model(**{**inputs, **whole}, output_hidden_states=True, logits_to_keep=1)
 
     def generate_with_states(self, files):
+        """Caption the photos as one batch, and have `generate` return the hidden states."""
         self.generate(self.inputs(files), output_hidden_states=True, return_dict_in_generate=True)
 
 
 if __name__ == "__main__":
     way, kernel, *files = sys.argv[1:]
-    plain = Plain(kernel)
-    warming, _ = timed(lambda: plain.generate(plain.inputs(files[:1]), tokens=2))
-    print(timed(getattr(plain, way), files)[0], warming)
+    captioner = TransformersCaptioner(kernel)
+    warming, _ = timed(lambda: captioner.generate(captioner.inputs(files[:1]), tokens=2))
+    print(timed(getattr(captioner, way), files)[0], warming)

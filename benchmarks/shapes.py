@@ -1,4 +1,7 @@
-"""Full-size architectures with random weights, for machines that cannot reach the model hub."""
+"""This module builds full-size architectures with random weights, for machines that cannot reach the model hub.
+
+A function named after a model returns that model's config, with a processor that has the tests' tiny vocabulary.
+"""
 
 import io
 
@@ -13,7 +16,8 @@ from tests import tiny
 IDS = {"pad_token_id": tiny.PAD, "bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS}
 
 
-def _llama(layers, hidden, feed_forward, heads, key_heads, vocabulary):
+def _decoder_settings(layers, hidden, feed_forward, heads, key_heads, vocabulary):
+    """Return the config settings of a Llama-style decoder with these sizes."""
     return {
         "num_hidden_layers": layers,
         "hidden_size": hidden,
@@ -29,7 +33,7 @@ def _llama(layers, hidden, feed_forward, heads, key_heads, vocabulary):
 def llava_13b(depth=40):
     # LlavaConfig's default vision tower is LLaVA-1.5's: CLIP ViT-L/14 at 336 pixels.
     config = T.LlavaConfig(
-        text_config=T.LlamaConfig(**_llama(depth, 5120, 13824, 40, 40, 32064)), image_token_index=tiny.IMAGE
+        text_config=T.LlamaConfig(**_decoder_settings(depth, 5120, 13824, 40, 40, 32064)), image_token_index=tiny.IMAGE
     )
     images = T.CLIPImageProcessor(size={"shortest_edge": 336}, crop_size={"height": 336, "width": 336})
     settings = {
@@ -43,7 +47,7 @@ def llava_13b(depth=40):
 def qwen_vl_7b():
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
     config = T.Qwen2_5_VLConfig(
-        text_config=_llama(28, 3584, 18944, 28, 4, 152064) | {"rope_parameters": rope},
+        text_config=_decoder_settings(28, 3584, 18944, 28, 4, 152064) | {"rope_parameters": rope},
         vision_config={
             "depth": 32,
             "hidden_size": 1280,
@@ -64,14 +68,14 @@ def qwen_vl_7b():
 
 
 def llama_8b():
-    return T.LlamaConfig(**_llama(32, 4096, 14336, 32, 8, 128256)), tiny.tokenizer(tiny.chat_template())
+    return T.LlamaConfig(**_decoder_settings(32, 4096, 14336, 32, 8, 128256)), tiny.tokenizer(tiny.chat_template())
 
 
 def smollm_135m():
-    return T.LlamaConfig(**_llama(30, 576, 1536, 9, 3, 49152)), tiny.tokenizer(tiny.chat_template())
+    return T.LlamaConfig(**_decoder_settings(30, 576, 1536, 9, 3, 49152)), tiny.tokenizer(tiny.chat_template())
 
 
-SHAPES = {
+ARCHITECTURES = {
     "llava-13b": llava_13b,
     "qwen2.5-vl-7b": qwen_vl_7b,
     "llama-8b": llama_8b,
@@ -80,7 +84,8 @@ SHAPES = {
 
 
 def build(name, n_layers=None, **options):
-    config, processor = SHAPES[name](**options)
+    """Return the named architecture as a `Model` with random weights, in bfloat16 on a GPU if there is one."""
+    config, processor = ARCHITECTURES[name](**options)
     auto = T.AutoModelForImageTextToText if hasattr(config, "vision_config") else T.AutoModelForCausalLM
     on_gpu = torch.cuda.is_available()
     with torch.device("cuda" if on_gpu else "cpu"):
@@ -89,7 +94,7 @@ def build(name, n_layers=None, **options):
 
 
 def photo(seed):
-    """A JPEG of COCO's usual size."""
+    """Return a random JPEG of COCO's usual size."""
     pixels = np.random.default_rng(seed).integers(0, 256, (60, 80, 3), dtype=np.uint8)
     Image.fromarray(pixels).resize((640, 480)).save(content := io.BytesIO(), "JPEG", quality=90)
     return content.getvalue()

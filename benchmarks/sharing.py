@@ -1,4 +1,4 @@
-"""Six questions about one photo or passage, beside the same engine running each from its first token."""
+"""This benchmark asks six questions about each photo or passage, with and without prefix sharing."""
 
 import itertools
 import statistics
@@ -18,7 +18,9 @@ OBJECTS = ("person", "dog", "car", "chair", "bottle", "dining table")
 PHOTOS, PASSAGES, LONG_PASSAGES = 3, 12, 4
 
 
-class Unshared(Engine):
+class UnsharedEngine(Engine):
+    """This engine runs every prompt from its first token."""
+
     def encode(self, request):
         prompt = super().encode(request)
         prompt.shares = None
@@ -26,8 +28,9 @@ class Unshared(Engine):
 
 
 def compare(title, model, prompting, requests):
+    """Print the time that the requests take with and without prefix sharing, and check that the outputs agree."""
     texts, seconds = [], []
-    for engine in (Engine(model, prompting), Unshared(model, prompting)):
+    for engine in (Engine(model, prompting), UnsharedEngine(model, prompting)):
         engine.generate(requests[:1])
         seconds.append(timed(lambda engine=engine: texts.append([r["text"] for r in engine.generate(requests)]))[0])
     assert texts[0] == texts[1]
@@ -36,6 +39,7 @@ def compare(title, model, prompting, requests):
 
 
 def main(options):
+    """Run the comparison on photos, on typical passages and on the longest passages."""
     photos = read_examples(DataConfig(options.photos, limit=options.rows or PHOTOS), CAPTION, locate("."))
     requests = [
         Request(f"{photo.id} {name}", read_image(photo.image), f"Is there a {name} in the image?")

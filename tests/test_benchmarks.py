@@ -1,4 +1,4 @@
-"""The GPU benchmark's own code, on tiny models and whatever device there is."""
+"""These tests run the GPU benchmark's code on tiny models, on whatever device there is."""
 
 import re
 import subprocess
@@ -15,7 +15,8 @@ from halu.models.model import load_model
 
 
 @pytest.mark.parametrize("name", ["llama", "llava", "qwen2_5_vl"])
-def test_collection_is_reported_beside_generate_and_the_devices_limits(checkpoint, capsys, name):
+def test_collection_is_reported_beside_generate_and_the_devices_limits(checkpoint, capsys, monkeypatch, name):
+    monkeypatch.setattr(gpu_collect, "LONGEST", 20)
     model = load_model(ModelConfig(checkpoint(name), dtype="float32"))
     gpu_collect.measure(model, 3, (2, 3), device_rates(model.device, model.dtype, 64))
     printed = capsys.readouterr().out
@@ -24,7 +25,7 @@ def test_collection_is_reported_beside_generate_and_the_devices_limits(checkpoin
     assert len(profiles) == 2 and all(float(a) >= float(b) >= float(c) for a, b, c in profiles)
 
 
-def test_the_limits_count_what_the_stock_model_does(checkpoint):
+def test_the_limits_count_what_the_transformers_model_does(checkpoint):
     model = load_model(ModelConfig(checkpoint("llama"), dtype="float32"))
     by_bandwidth, by_arithmetic = most_tokens_per_second(model, [20], [1], 1, 1)
     with FlopCounterMode(display=False) as counter:

@@ -1,4 +1,7 @@
-"""Real transformers classes and processors, tiny and with random weights, saved as a checkpoint would be."""
+"""This module builds tiny checkpoints: real transformers classes and processors, with random weights.
+
+A function named after a model family returns that family's config and processor.
+"""
 
 import io
 
@@ -45,6 +48,7 @@ WINDOW = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_atten
 
 
 def chat_template(image="<image>"):
+    """Return a minimal chat template that writes `image` in place of each picture."""
     return (
         "{{ bos_token }}{% for m in messages %}USER: {% if m.content is string %}{{ m.content }}{% else %}"
         "{% for part in m.content %}{% if part.type == 'image' %}" + image + "{% else %}{{ part.text }}"
@@ -53,6 +57,7 @@ def chat_template(image="<image>"):
 
 
 def tokenizer(template=None, bos=True, pad="<pad>", **named):
+    """Return a word-level tokenizer for `VOCABULARY`. `named` gives the special tokens that a processor expects."""
     core = Tokenizer(models.WordLevel({token: i for i, token in enumerate(VOCABULARY)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Metaspace(), pre_tokenizers.Split(Regex(r"[.:?(\n]"), "isolated")]
@@ -73,6 +78,7 @@ def tokenizer(template=None, bos=True, pad="<pad>", **named):
 
 
 def language(config_class, template=True, **settings):
+    """Return the config and tokenizer of a text-only model of this config class."""
     # Padding with EOS is common, and is where a search for the last real token goes wrong.
     return config_class(**TEXT | settings), tokenizer(chat_template() if template else None, pad="</s>")
 
@@ -100,6 +106,7 @@ def smolvlm():
 
 
 def _llava_parts():
+    """Return the config, image size and processor settings that LLaVA and LLaVA-NeXT share."""
     towers = {"text_config": T.LlamaConfig(**TEXT), "vision_config": T.CLIPVisionConfig(**VISION)}
     settings = {
         "patch_size": 8,
@@ -155,6 +162,7 @@ def gemma3():
 
 
 def _qwen(config_class, processor_class, video_class, vision):
+    """Return the config and processor of a Qwen vision-language model, with these vision settings."""
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     config = config_class(
         text_config=TEXT | {"rope_parameters": rope},
@@ -238,6 +246,7 @@ VISION_MODELS = {
 
 
 def save(name, folder, seed=0):
+    """Save the tiny model with this name as a checkpoint in `folder`, and return the folder's path."""
     config, processor = (LANGUAGE_MODELS | VISION_MODELS)[name]()
     torch.manual_seed(seed)
     auto = T.AutoModelForImageTextToText if name in VISION_MODELS else T.AutoModelForCausalLM
@@ -261,7 +270,7 @@ def save(name, folder, seed=0):
 
 
 def picture(seed, size=(64, 48), noise=None):
-    """A PNG of coloured blocks."""
+    """Return a PNG of coloured blocks. `noise` seeds a small change to their colours."""
     blocks = np.random.default_rng(seed).integers(0, 256, (3, 4, 3), dtype=np.uint8)
     if noise is not None:
         blocks = (blocks + np.random.default_rng(noise).integers(-25, 25, blocks.shape)).clip(0, 255).astype(np.uint8)
@@ -271,4 +280,5 @@ def picture(seed, size=(64, 48), noise=None):
 
 
 def sentence(seed, length):
+    """Return `length` random words that the tiny tokenizer knows."""
     return " ".join(np.random.default_rng(seed).choice(WORDS, length))

@@ -1,1 +1,1 @@
-"""Running a model: generating outputs, and reading their states."""
+"""This package runs a model, to generate outputs and to read their hidden states."""

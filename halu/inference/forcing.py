@@ -1,4 +1,4 @@
-"""Teacher forcing: reading given outputs a chunk at a time, so that memory does not hold tokens x vocabulary."""
+"""This module reads given outputs by teacher forcing, in chunks, so that a long output's logits are never all held."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from halu.models.model import Model
 
 @dataclass
 class Chunk:
-    """Some consecutive tokens of one row's output."""
+    """A chunk holds some consecutive tokens of one row's output, with what the model computed for them."""
 
     row: int
     ids: list[int]
     states_TD: dict[int, Tensor]
-    """By layer."""
+    """The hidden states of these tokens, by layer."""
     logits_TV: Tensor | None
     """The logits that predict each of these tokens."""
 
@@ -32,7 +32,16 @@ def teacher_force(
     logits: bool,
     max_tokens: int,
 ) -> Iterator[Chunk]:
-    """Yield each output's chunks in order, running at most `max_tokens` in a pass. An empty output has none."""
+    """Run each output after its prefix, and yield its chunks in order. An empty output yields none.
+
+    Args:
+        model: A batchable model.
+        prefixes: The prefilled prompts.
+        outputs: The token ids that follow each prefix.
+        layers: The layers whose hidden states the chunks hold.
+        logits: Whether the chunks hold logits. Without them, no layer past the deepest of `layers` runs.
+        max_tokens: The most tokens that one forward pass takes, over all rows.
+    """
     size = max(1, min(CHUNK_TOKENS, max_tokens // len(prefixes)))
     more = Continuation(model, prefixes, embed(model, [ids or [0] for ids in outputs]), size)
     depth = None if logits else max(layers, default=1)
@@ -59,7 +68,11 @@ def forced_traces(
     logits: bool,
     max_tokens: int,
 ) -> list[Trace]:
-    """The traces that decoding would give, had it chosen these outputs."""
+    """Return the traces that decoding would have given, had it chosen these outputs.
+
+    The traces keep each token's hidden state at the layers `every_token`. The other arguments are those of
+    `teacher_force`.
+    """
     zero_D = torch.zeros(model.text_config.hidden_size, device=model.device)
     zeros = dict.fromkeys(layers, zero_D)
     traces = [Trace(ids, [], [], {**zeros}, {**zeros}, {}) for ids in outputs]

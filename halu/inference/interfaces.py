@@ -1,4 +1,4 @@
-"""The two things that a run asks of a model: to write outputs, and to give the states of outputs that exist.
+"""This module defines what a run asks of a model: to write outputs, and to give the states of existing outputs.
 
 halu's own engine does both in one pass. This module imports without torch.
 """
@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Request:
-    """One example, as a model is given it."""
+    """A request is one example, as a model is given it."""
 
     id: str
     image: bytes | None = None
@@ -27,7 +27,7 @@ class Request:
 
 
 class OutputGenerator(Protocol):
-    """Something that writes an output for each request."""
+    """An output generator writes an output for each request."""
 
     def generate_outputs(self, requests: Sequence[Request], groups: Collection[str] = ()) -> Iterator[Row]:
         """Yield a row for each request as it finishes, with the columns of `columns.GENERATIONS`.
@@ -38,7 +38,7 @@ class OutputGenerator(Protocol):
 
 
 class StateReader(Protocol):
-    """Something that gives a model's states for outputs that are already written."""
+    """A state reader gives a model's states for outputs that are already written."""
 
     def read_states(self, requests: Sequence[Request], groups: Collection[str] = ()) -> Iterator[Row]:
         """Yield a row for each request's `token_ids` or `output`, with its tap `groups`, by teacher forcing."""

@@ -1,11 +1,10 @@
-"""Running known tokens: a batch of prompts from their start, or more tokens on top of cached ones.
+"""This module runs known tokens through a model and keeps their KV cache.
 
 Rows are padded on the right. Attention is causal, so padding changes no real token's state or position.
 """
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,30 +16,37 @@ from transformers import DynamicCache
 from halu.features.columns import LAYERED_GROUPS, layers_of
 from halu.features.hooks import Recording, record
 from halu.features.taps import PromptStates, prompt_states, vision_taps
-from halu.inference.attention import grouped_attention
 from halu.inference.cache import JoinedCache, KeyValues, attention_mask
 from halu.models.model import Model, Prompt
 
+# A shorter common prefix saves less than its extra forward pass costs.
 MIN_SHARED_TOKENS = 16
+# A batch of prompts may end early, to avoid padding, once it holds this share of its token budget.
+PREFILL_BUSY_SHARE = 1 / 6
 # A long text is run this many tokens at a time, since its mask is tokens x tokens and its logits tokens x vocabulary.
 CHUNK_TOKENS = 128
-LEAST_FILL, BUSY_SHARE, STARTS_BUSY_SHARE = 0.85, 1 / 24, 1 / 6
+# A batch with BUSY_SHARE of its token budget refuses an item that is shorter than LEAST_FILL of its longest.
+LEAST_FILL, BUSY_SHARE = 0.85, 1 / 24
 
 
 @dataclass
 class Prefix:
-    """A row that has been run up to some token, and can go on from there any number of times."""
+    """A prefix is a row that has been run up to some token. It can be continued any number of times."""
 
     id: str
     past: Any
-    """Its `KeyValues`; for a model that is not batchable, the arguments that carry the model's own cache."""
+    """The row's `KeyValues`, or for a model that is not batchable, the forward arguments that carry its cache."""
     next_position: int
+    """The position id of the next token, which in some models differs from the number of cached tokens."""
     logits_V: Tensor | None = None
+    """The logits for the next token. They are None unless every layer has run."""
     states: PromptStates = field(default_factory=PromptStates)
 
 
 @dataclass
 class Extension:
+    """An extension holds the hidden states, by layer, and the logits of tokens that were run after prefixes."""
+
     states_BQD: dict[int, Tensor]
     logits_BKV: Tensor | None
 
@@ -49,7 +55,10 @@ class Extension:
 def prefill(
     model: Model, prompts: Sequence[Prompt], groups: Collection[str] = (), depth: int | None = None
 ) -> list[Prefix]:
-    """One pass over these prompts, filling the prompt's side of the tap groups. `depth` ends it early."""
+    """Run these prompts as one batch, and return a prefix for each, with the prompt's part of the tap `groups`.
+
+    With `depth`, only that many layers run, and the prefixes cannot be decoded from.
+    """
     if not model.batchable and len(prompts) > 1:
         return [prefill(model, [prompt], groups, depth)[0] for prompt in prompts]
     lengths = [len(prompt.ids) for prompt in prompts]
@@ -77,11 +86,14 @@ def prefill(
 
 
 class Continuation:
-    """More tokens, given as embeddings, after each prefix of a batchable model. Run its `chunks` in order.
+    """A continuation runs more tokens after each prefix of a batchable model. Call `run` on its `chunks` in order.
 
     Args:
+        model: The model that made the prefixes.
+        prefixes: The prefix of each row.
+        embeds_QD: The embeddings of each row's new tokens.
         chunk_tokens: How many of each row's tokens one forward pass takes. None takes them all.
-        keep_pasts: Whether `pasts` will be asked for.
+        keep_pasts: Whether `pasts` will be called afterwards.
     """
 
     def __init__(
@@ -104,7 +116,10 @@ class Continuation:
         self.first = [self.cache.width - prefix.past.length for prefix in prefixes]
 
     def run(self, chunk: range, layers: Iterable[int], depth: int | None, logits_at: Sequence[int]) -> Extension:
-        """Run one chunk. `logits_at` counts from the chunk's start."""
+        """Run one chunk through `depth` layers, or all, and return its hidden states at `layers`.
+
+        Logits are computed at the positions `logits_at`, which count from the chunk's start.
+        """
         model, cache, device = self.model, self.cache, self.model.device
         step_Q = torch.arange(chunk.start, chunk.stop, device=device)
         index_BQ = (cache.width + step_Q).expand(len(self.prefixes), -1)
@@ -119,7 +134,7 @@ class Continuation:
             "use_cache": True,
         }
         logits_BKV = None
-        with grouped_attention(model), record(model, layers, depth) as seen:
+        with record(model, layers, depth) as seen:
             if logits_at:
                 logits_BKV = model.family.proceed(model, inputs, torch.tensor(logits_at, device=device))
             else:
@@ -127,7 +142,7 @@ class Continuation:
         return Extension(seen.states_BLD, logits_BKV)
 
     def pasts(self) -> list[KeyValues]:
-        """Each row's KV cache, once every chunk has run."""
+        """Return each row's KV cache, including the new tokens. Every chunk must have run."""
         joined, width = KeyValues.stack(self.cache.kept), self.cache.width
         return [joined.row(row, self.first[row], width + count) for row, count in enumerate(self.counts)]
 
@@ -140,21 +155,19 @@ def extend(
     depth: int | None = None,
     logits_at: Sequence[int] = (),
 ) -> Extension:
-    """Run more tokens, given as embeddings, after each prefix, in one differentiable pass."""
+    """Run more tokens, given as embeddings, after each prefix, in one differentiable pass.
+
+    The prefixes do not change. `layers`, `depth` and `logits_at` are those of `Continuation.run`.
+    """
     more = Continuation(model, prefixes, embeds_QD)
     return more.run(more.chunks[0], layers, depth, logits_at)
 
 
 def last_states(model: Model, prefixes: Sequence[Prefix], embeds_QD: Sequence[Tensor], layer: int) -> Tensor:
-    """`extend`, for each row's last state at one layer and nothing else."""
+    """Run more tokens after each prefix as `extend` does, and return each row's last hidden state at `layer`."""
     rows_B = torch.arange(len(embeds_QD))
     last_B = torch.tensor([len(embeds) - 1 for embeds in embeds_QD])
-    with ExitStack() as hooks:
-        if model.takes_shortcuts:
-            # No other token's MLP at this layer is read. The one result broadcasts over the residual.
-            mlp: Any = model.layers[layer - 1].mlp
-            hooks.enter_context(mlp.register_forward_pre_hook(lambda _, args: args[0][rows_B, last_B, None]))
-        return extend(model, prefixes, embeds_QD, [layer], layer).states_BQD[layer][rows_B, last_B]
+    return extend(model, prefixes, embeds_QD, [layer], layer).states_BQD[layer][rows_B, last_B]
 
 
 @torch.no_grad()
@@ -166,7 +179,11 @@ def append(
     depth: int | None = None,
     logits: bool = True,
 ) -> list[Prefix]:
-    """Each prefix with these tokens added to its prompt, and its `query` states at these layers."""
+    """Return new prefixes that have these tokens added, with their last token's states at `layers` as `query_D`.
+
+    Only `depth` layers run, if it is given. The new prefixes have next-token logits if `logits` is true and every layer
+    ran.
+    """
     whole = logits and depth in (None, model.n_layers) and len(model.layers) == model.n_layers
     more, layers = Continuation(model, prefixes, embed(model, ids), CHUNK_TOKENS, keep_pasts=True), list(layers)
     at_end: dict[int, tuple[Tensor | None, PromptStates]] = {}
@@ -185,27 +202,9 @@ def append(
 
 
 def embed(model: Model, ids: Sequence[Sequence[int]]) -> Sequence[Tensor]:
+    """Return the input embeddings of each row of token ids."""
     flat = torch.tensor([token for row in ids for token in row], dtype=torch.long, device=model.device)
     return model.embeddings(flat).split([len(row) for row in ids])
-
-
-def prefill_all(
-    model: Model,
-    prompts: Iterable[Prompt],
-    max_tokens: int,
-    groups: Collection[str] = (),
-    depth: int | None = None,
-) -> Iterator[Prefix]:
-    """Prefill lazily, about `max_tokens` at a time. Neighbours with one image or passage share its pass."""
-
-    def length(start: tuple[Prompt, list[Prompt]]) -> int:
-        return len(start[0].ids)
-
-    computed = length if model.device.type == "cpu" else None
-    for starts in batch_by_tokens(
-        _shared_starts(model, prompts, depth), length, max_tokens, computed, STARTS_BUSY_SHARE
-    ):
-        yield from _prefill_shared(model, starts, max_tokens, groups, depth)
 
 
 def batch_by_tokens(
@@ -215,10 +214,15 @@ def batch_by_tokens(
     computed: Callable[[Any], int] | None = None,
     busy_share: float = BUSY_SHARE,
 ) -> Iterator[list[Any]]:
-    """Batches that hold at most `max_tokens` once padded, or a single item.
+    """Yield the items in order, in batches that hold at most `max_tokens` once padded, or a single item.
 
-    Items that come in falling order of the tokens that are `computed` may say so. A batch that keeps the device busy,
-    with `busy_share` of `max_tokens`, then ends rather than take one that needs much padding.
+    Args:
+        items: The things to batch.
+        length: A function that gives the number of tokens that an item holds in memory.
+        max_tokens: The token budget of a batch.
+        computed: A function that gives the number of tokens that are run for an item. With it, a batch ends early
+            rather than take an item that needs much padding. This suits items that come longest first.
+        busy_share: The share of `max_tokens` that keeps the device busy. A smaller batch never ends early.
     """
     batch: list[Any] = []
     widest = longest = 0
@@ -235,56 +239,8 @@ def batch_by_tokens(
         yield batch
 
 
-def _shared_starts(model: Model, prompts: Iterable[Prompt], depth: int | None) -> Iterator[tuple[Prompt, list[Prompt]]]:
-    """Each prompt with no sharers, or a common start with the prompts that go on from it."""
-    can_share = model.batchable and model.family.causal_prompt and depth != 0
-    for _, run in itertools.groupby(prompts, lambda p: p.shares if can_share and p.shares else id(p)):
-        sharers = list(run)
-        common = _common_length(model, sharers) if len(sharers) > 1 else 0
-        if common < MIN_SHARED_TOKENS:
-            yield from ((prompt, []) for prompt in sharers)
-            continue
-        inputs = sharers[0].inputs
-        yield Prompt("", {k: v[:, :common] if _per_token(k) else v for k, v in inputs.items()}), sharers
-
-
-def _common_length(model: Model, prompts: Sequence[Prompt]) -> int:
-    """The tokens that all begin with, leaving each at least one; 0 unless that reaches past the image."""
-    shortest = min(len(prompt.ids) for prompt in prompts) - 1
-    ids_BL = torch.stack([prompt.ids[:shortest] for prompt in prompts])
-    common = int((ids_BL == ids_BL[0]).all(0).cumprod(0).sum())
-    if prompts[0].has_image:
-        rest = prompts[0].ids[max(common - 1, 0) :]
-        return 0 if (rest == model.module.config.image_token_id).any() else common
-    return common
-
-
-def _prefill_shared(
-    model: Model,
-    starts: list[tuple[Prompt, list[Prompt]]],
-    max_tokens: int,
-    groups: Collection[str],
-    depth: int | None,
-) -> Iterator[Prefix]:
-    rests = []
-    prefixes = prefill(model, [start for start, _ in starts], groups, depth)
-    for prefix, (start, sharers) in zip(prefixes, starts, strict=True):
-        rests += [(replace(prefix, id=p.id), p.ids[len(start.ids) :].tolist()) for p in sharers]
-        if not sharers:
-            yield prefix
-    rests.sort(key=lambda rest: -len(rest[1]))
-    # Only the new tokens are computed, so these batches are bounded by their caches' size.
-    for batch in batch_by_tokens(rests, lambda r: r[0].past.length + len(r[1]), 4 * max_tokens, lambda r: len(r[1])):
-        shared, ids = zip(*batch, strict=True)
-        yield from append(model, shared, ids, layers_of(groups, *LAYERED_GROUPS), depth)
-
-
-def _per_token(argument: str) -> bool:
-    return argument.endswith("_ids")
-
-
 def _collate(model: Model, prompts: Sequence[Prompt]) -> dict[str, Any]:
-    """Join unpadded prompts. Zeros pad tokens, and tiles too, as the processors' own batches do."""
+    """Join prompts into one batch on the model's device, padding tokens and image tiles as the processors do."""
     batch = {}
     rows = [prompt.inputs | {"attention_mask": torch.ones_like(prompt.inputs["input_ids"])} for prompt in prompts]
     for key in rows[0]:
@@ -301,9 +257,89 @@ def _collate(model: Model, prompts: Sequence[Prompt]) -> dict[str, Any]:
 
 
 def _next_positions(seen: Recording, lengths: list[int]) -> list[int]:
-    """Follow the positions that the model gave itself: PaliGemma's start at 1, Qwen's fold the image."""
+    """Return the position id that follows each prompt, from the positions that the model assigned.
+
+    It is not always the prompt's length: PaliGemma counts from 1, and Qwen gives an image fewer positions than tokens.
+    """
     if seen.position_ids is None:
         return lengths
     positions_BL = seen.position_ids[-1] if seen.position_ids.dim() == 3 else seen.position_ids
     positions_BL = positions_BL.expand(len(lengths), -1).cpu()
     return [int(positions_BL[row, length - 1]) + 1 for row, length in enumerate(lengths)]
+
+
+def prefill_all(
+    model: Model,
+    prompts: Iterable[Prompt],
+    max_tokens: int,
+    groups: Collection[str] = (),
+    depth: int | None = None,
+) -> Iterator[Prefix]:
+    """Yield a prefix for each prompt, prefilling lazily in batches of about `max_tokens`.
+
+    Neighbouring prompts that begin with the same image, passage or instruction run that part once. The prefixes may
+    come in another order than the prompts. `groups` and `depth` are those of `prefill`.
+    """
+
+    def length(start: tuple[Prompt, list[Prompt]]) -> int:
+        return len(start[0].ids)
+
+    for starts in batch_by_tokens(
+        _group_by_common_prefix(model, prompts, depth), length, max_tokens, length, PREFILL_BUSY_SHARE
+    ):
+        yield from _prefill_groups(model, starts, max_tokens, groups, depth)
+
+
+def _group_by_common_prefix(
+    model: Model, prompts: Iterable[Prompt], depth: int | None
+) -> Iterator[tuple[Prompt, list[Prompt]]]:
+    """Yield each common prefix with the prompts that begin with it. A prompt that shares none comes with no others."""
+    can_share = model.batchable and model.family.causal_prompt and depth != 0
+    for _, run in itertools.groupby(prompts, lambda p: p.shares if can_share and p.shares else id(p)):
+        sharers = list(run)
+        common = _common_prefix_length(model, sharers) if len(sharers) > 1 else 0
+        if common < MIN_SHARED_TOKENS:
+            yield from ((prompt, []) for prompt in sharers)
+            continue
+        inputs = sharers[0].inputs
+        yield Prompt("", {k: v[:, :common] if _is_per_token(k) else v for k, v in inputs.items()}), sharers
+
+
+def _common_prefix_length(model: Model, prompts: Sequence[Prompt]) -> int:
+    """Return how many leading tokens all these prompts share, leaving each at least one token of its own.
+
+    The result is 0 unless the shared part extends past the image, which cannot be run in two parts.
+    """
+    shortest = min(len(prompt.ids) for prompt in prompts) - 1
+    ids_BL = torch.stack([prompt.ids[:shortest] for prompt in prompts])
+    common = int((ids_BL == ids_BL[0]).all(0).cumprod(0).sum())
+    if prompts[0].has_image:
+        rest = prompts[0].ids[max(common - 1, 0) :]
+        return 0 if (rest == model.module.config.image_token_id).any() else common
+    return common
+
+
+def _prefill_groups(
+    model: Model,
+    starts: list[tuple[Prompt, list[Prompt]]],
+    max_tokens: int,
+    groups: Collection[str],
+    depth: int | None,
+) -> Iterator[Prefix]:
+    """Prefill a batch of common prefixes, then append the rest of each prompt, and yield each prompt's prefix."""
+    rests = []
+    prefixes = prefill(model, [start for start, _ in starts], groups, depth)
+    for prefix, (start, sharers) in zip(prefixes, starts, strict=True):
+        rests += [(replace(prefix, id=p.id), p.ids[len(start.ids) :].tolist()) for p in sharers]
+        if not sharers:
+            yield prefix
+    rests.sort(key=lambda rest: -len(rest[1]))
+    # Only the new tokens are computed, so these batches are bounded by their caches' size.
+    for batch in batch_by_tokens(rests, lambda r: r[0].past.length + len(r[1]), 4 * max_tokens, lambda r: len(r[1])):
+        shared, ids = zip(*batch, strict=True)
+        yield from append(model, shared, ids, layers_of(groups, *LAYERED_GROUPS), depth)
+
+
+def _is_per_token(argument: str) -> bool:
+    """Return whether the forward argument with this name has a value for each token, as `input_ids` does."""
+    return argument.endswith("_ids")

@@ -1,4 +1,4 @@
-"""Running a decoder's upper layers alone, from states that the caller may have changed."""
+"""This module runs only a decoder's upper layers, from hidden states that the caller may have steered."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +10,15 @@ from halu.inference.prefill import Prefix, last_states
 from halu.models.model import Model
 
 
-class _Skipped(nn.Module):
-    """Holds a layer's place in the stock decoder's loop, and computes nothing."""
+class _SkippedLayer(nn.Module):
+    """This module takes a layer's place in the decoder's loop, and returns a fixed output without computing."""
 
     def __init__(self, layer: nn.Module, output: Tensor) -> None:
         super().__init__()
         vars(self).update(layer=layer, output=output)
 
     def __getattr__(self, name: str) -> Any:
-        # Some loops ask a layer which mask it takes.
+        # Some decoders ask each layer which mask it takes.
         return getattr(vars(self)["layer"], name)
 
     def forward(self, *_args: Any, **_kwargs: Any) -> Tensor:
@@ -26,16 +26,20 @@ class _Skipped(nn.Module):
 
 
 def finish_from(model: Model, prefixes: Sequence[Prefix], states_QD: Sequence[Tensor], layer: int) -> Tensor:
-    """Each row's last state at the final layer, given its tokens' states at `layer`. It is differentiable."""
+    """Run the layers above `layer`, and return the final hidden state of each row's last token.
+
+    `states_QD` holds, for each row, the hidden states at `layer` of the tokens that follow its prefix. Gradients pass
+    back to them.
+    """
     states_BQD = pad_sequence(list(states_QD), batch_first=True)
-    unread = [states_BQD.new_zeros(len(states), model.embeddings.embedding_dim) for states in states_QD]
+    dummy_embeds = [states_BQD.new_zeros(len(states), model.embeddings.embedding_dim) for states in states_QD]
     lower = list(model.layers[:layer])
-    # A loop that expects tuples from its layers would hand on only the first row.
+    # The states enter by a hook, since a decoder that expects tuples from its layers would pass on only the first row.
     entry = model.layers[layer].register_forward_pre_hook(lambda _, args: (states_BQD, *args[1:]))
     try:
         for at, module in enumerate(lower):
-            model.layers[at] = _Skipped(module, states_BQD)
-        return last_states(model, prefixes, unread, model.n_layers)
+            model.layers[at] = _SkippedLayer(module, states_BQD)
+        return last_states(model, prefixes, dummy_embeds, model.n_layers)
     finally:
         entry.remove()
         for at, module in enumerate(lower):

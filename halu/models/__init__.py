@@ -1,1 +1,1 @@
-"""Model families, batching, decoding and taps."""
+"""This package describes and loads models: their settings, families, sizes and tokenisation."""

@@ -1,4 +1,4 @@
-"""Which model, and how it is asked. Imports without torch."""
+"""This module holds the settings that name a model and say how it is prompted. It imports without torch."""
 
 import hashlib
 import re
@@ -14,8 +14,10 @@ from halu.tasks import Task, find_task
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A model config names a checkpoint, and says how it is loaded."""
+
     name: str
-    """A name on the Hugging Face hub, or a folder."""
+    """The model's name on the Hugging Face hub, or the path of its folder."""
     revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is bfloat16 on a GPU and float32 on a CPU."""
@@ -26,35 +28,39 @@ class ModelConfig:
 
     @property
     def is_folder(self) -> bool:
+        """Return whether the model is a local folder rather than a name on the hub."""
         return Path(self.name).is_dir()
 
     @property
     def short_name(self) -> str:
-        """What results call the model: its name on the hub, or the name of its folder."""
+        """Return the name that results show: the model's name on the hub, or the name of its folder."""
         return Path(self.name).name if self.is_folder else self.name
 
     @property
     def hub_arguments(self) -> dict[str, Any]:
+        """Return the keyword arguments that every `from_pretrained` call for this model takes."""
         revision = None if self.is_folder else self.revision
         return {"revision": revision, "trust_remote_code": self.trust_remote_code}
 
     @property
     def identity(self) -> dict[str, Any]:
-        """The settings that decide the model's states, once `revision` is resolved. Its location is not among them.
+        """Return the settings that decide the model's states, for use in a recipe once `revision` is resolved.
 
-        A setting at its default is None, which a recipe leaves out.
+        The model's location is not among them. An empty `processor` is given as None, which a recipe leaves out.
         """
         return {"revision": self.revision, "dtype": self.dtype, "processor": self.processor or None}
 
 
 @dataclass(frozen=True)
 class Prompting:
+    """A prompting says how an example becomes a prompt, and how long the model's reply may be."""
+
     task: Task
     prompt: str
-    """May hold `{question}` and `{context}`. A context that it does not place goes first."""
+    """The template, which may hold `{question}` and `{context}`. Without `{context}`, any context goes first."""
     max_new_tokens: int
     reply_start: str = ""
-    """The words that the model's reply is begun with. They may hold `{question}`, to go on from a sentence's stem."""
+    """The model's reply is made to begin with these words. With `{question}` in them, it completes the question."""
 
     def to_json(self) -> dict[str, Any]:
         """Return the settings that are not at their defaults, with the task by name."""
@@ -62,9 +68,11 @@ class Prompting:
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Prompting":
+        """Rebuild a prompting from the record that `to_json` returned."""
         return Prompting(find_task(record["task"]), **{key: value for key, value in record.items() if key != "task"})
 
     def text(self, question: str | None, context: str | None) -> str:
+        """Return the prompt template filled in with an example's question and context."""
         template = self.prompt
         if context and "{context}" not in template:
             template = "{context}\n" + template
@@ -72,13 +80,14 @@ class Prompting:
         return re.sub(r"\{(question|context)\}", lambda match: values[match[1]], template)
 
     def reply(self, question: str | None) -> str:
+        """Return `reply_start` filled in with an example's question."""
         return self.reply_start.replace("{question}", question or "")
 
 
 def resolve_revision(config: ModelConfig) -> str:
-    """The commit of a hub model (from the local cache when offline), or a digest of a folder's files."""
+    """Return a hub model's commit, from the local cache when offline, or a digest of a local model's files."""
     if config.is_folder:
-        files = sorted(p for p in Path(config.name).iterdir() if p.is_file() and _decides_model(p))
+        files = sorted(p for p in Path(config.name).iterdir() if p.is_file() and _affects_outputs(p))
         with ThreadPoolExecutor() as pool:
             return hashlib.sha256(b"".join(pool.map(_file_digest, files))).hexdigest()[:40]
     return checkpoint_folder(config).name
@@ -94,13 +103,18 @@ def checkpoint_folder(config: ModelConfig) -> Path:
         return Path(hf_hub_download(config.name, "config.json", revision=config.revision)).parent
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
-        raise HaluError(f"model {config.name} is not a folder, and the hub did not give it: {cause}") from error
+        raise HaluError(
+            f"The model {config.name} is not a folder, and the hub did not give it. "
+            f"Check its name and your access to the hub. The cause is: {cause}"
+        ) from error
 
 
-def _decides_model(path: Path) -> bool:
+def _affects_outputs(path: Path) -> bool:
+    """Return whether a checkpoint's file can change the model's outputs, as weights can and a README cannot."""
     return path.suffix in (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py")
 
 
 def _file_digest(path: Path) -> bytes:
+    """Return the SHA-256 digest of a file's content."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()

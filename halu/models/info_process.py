@@ -1,4 +1,4 @@
-"""Reading a model's shape in a child process, so that a driver neither waits for torch nor holds its 700 MB."""
+"""This module reads a model's info in a child process, so the driver neither waits for torch nor holds its memory."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ def read_model_info_during(config: ModelConfig, meanwhile: Callable[[], object])
         return read_model_info(config)
     command = [sys.executable, "-P", "-m", __name__, json.dumps(asdict(config))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    # A session of its own leaves Ctrl-C to this process.
+    # The child gets its own process group, so that Ctrl-C reaches only this process.
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, start_new_session=True) as child:
         try:
             meanwhile()
@@ -30,7 +30,10 @@ def read_model_info_during(config: ModelConfig, meanwhile: Callable[[], object])
         finally:
             child.kill()
     if child.returncode:
-        raise HaluError(f"The process that reads the sizes of {config.name} ended with status {child.returncode}.")
+        raise HaluError(
+            f"The process that reads the sizes of {config.name} ended with status {child.returncode}. "
+            "Its own messages, if any, are above. If there are none, check that the machine has memory free."
+        )
     if "error" in (answer := json.loads(output)):
         raise HaluError(answer["error"])
     return ModelInfo(**answer)

@@ -1,46 +1,52 @@
-"""A loaded model with its processor: text and images in, token ids out, and back."""
+"""This module defines a loaded model, and the prompts that it encodes."""
 
 import functools
 import inspect
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 from PIL.Image import Image
-from tokenizers.decoders import DecodeStream
 from torch import Tensor, nn
 
 from halu.errors import BadExample, HaluError
-from halu.models.activation import FAST_GELU, STOCK_GELU
 from halu.models.config import ModelConfig
 from halu.models.families import family_of
+from halu.models.tokenization import TokenizationMixin
 
 MAX_PROMPT_CHARACTERS = 1_000_000
-PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen2_5_vl_text")
 
 
 @dataclass
 class Prompt:
-    """One example as the model takes it."""
+    """A prompt is one example, encoded as the model takes it."""
 
     id: str
     inputs: dict[str, Tensor]
+    """The model's forward arguments, with a batch dimension of one."""
     shares: object = None
-    """Equal for prompts that begin with the same image, passage or instruction."""
+    """Prompts that begin with the same image, passage or instruction have equal values here, and share its prefill."""
 
     @property
     def ids(self) -> Tensor:
+        """Return the prompt's token ids."""
         return self.inputs["input_ids"][0]
 
     @property
     def has_image(self) -> bool:
+        """Return whether the prompt includes an image."""
         return "pixel_values" in self.inputs
 
 
-class Model:
-    """Wraps stock transformers objects. `n_layers` counts the checkpoint's layers, loaded or not."""
+class Model(TokenizationMixin):
+    """A model is an unmodified transformers module with its processor, and access to the parts that halu reads.
+
+    Args:
+        module: The transformers model, which may have been loaded without its upper layers.
+        processor: Its processor, or the tokenizer of a text-only model.
+        n_layers: The number of decoder layers in the checkpoint, if `module` has fewer.
+    """
 
     def __init__(self, module: Any, processor: Any, n_layers: int | None = None) -> None:
         self.module = module.eval()
@@ -51,7 +57,7 @@ class Model:
         self.decoder = self.family.decoder(module)
         self.device: torch.device = self.embeddings.weight.device
         self.sharded_by: Any = None
-        """Its ZeRO-3 engine, which must live as long as the module does."""
+        """The DeepSpeed ZeRO-3 engine that shards the weights, if any. It must live as long as the module does."""
         self.layers = _find_layers(self.decoder, self.text_config)
         self.n_layers: int = n_layers or len(self.layers)
         self.arguments = {
@@ -59,125 +65,97 @@ class Model:
         }
         self.cache_argument = "cache" if "cache" in self.arguments else "past_key_values"
         if self.cache_argument not in self.arguments:
-            raise HaluError(f"halu cannot tap a model of type {module.config.model_type!r}: it has no cache")
+            raise HaluError(
+                f"halu cannot tap a model of type {module.config.model_type!r}, because it has no cache. "
+                "Choose a model that decodes with a KV cache."
+            )
 
     @property
     def dtype(self) -> torch.dtype:
+        """Return the data type of the model's weights."""
         return self.embeddings.weight.dtype
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether each layer adds attention, then an MLP, with no control flow that depends on the data."""
-        return self.text_config.model_type in PLAIN_DECODERS
-
-    @property
-    def takes_shortcuts(self) -> bool:
-        """Whether passes over a cache may skip work that changes no result. That is tested on a CPU only."""
-        return self.is_plain and self.device.type == "cpu"
 
     @functools.cached_property
     def embeddings(self) -> Any:
+        """Return the decoder's input embedding layer."""
         return self.decoder.get_input_embeddings()
 
     @functools.cached_property
     def batchable(self) -> bool:
-        return is_batchable(type(self.module), self.module.config)
+        """Return whether every layer is self-attention over a KV cache that halu can lay out in batches.
+
+        Any other model runs one row at a time on its own cache. `ModelInfo.batchable` records this answer.
+        """
+        text = self.text_config
+        # Some hybrids of attention and recurrent layers name their layer types only as `layers_block_type`.
+        layer_types = set(getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ())
+        return (
+            bool(self.module.is_backend_compatible())
+            and self.module.config.model_type != "blip"
+            and layer_types <= {"full_attention", "sliding_attention"}
+            and not getattr(text, "num_kv_shared_layers", 0)
+        )
 
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
+        """Return the ids of the tokens with which the model ends an output."""
         return frozenset(self.family.stop_ids(self))
 
-    @functools.cached_property
-    def newline_ids(self) -> frozenset[int]:
-        texts = self.tokenizer.batch_decode([[i] for i in range(len(self.tokenizer))])
-        return frozenset(i for i, text in enumerate(texts) if text.startswith("\n"))
-
-    @functools.cached_property
-    def words(self) -> tuple[Tensor, list[str]]:
-        """The tokens that begin a lower-case word, and their letters."""
-        tokens = sorted((i, token) for token, i in self.tokenizer.get_vocab().items())
-        found = {i: token[1:] for i, token in tokens if re.fullmatch("[Ġ▁][a-z]{2,}", token)}
-        return torch.tensor(list(found), dtype=torch.long, device=self.device), list(found.values())
-
     def encode(self, id: str, text: str, image: Image | None = None, reply_start: str = "", room: int = 0) -> Prompt:
-        """Raises BadExample unless the prompt fits the context with `room` tokens to spare."""
+        """Render one user turn in the model's chat format, and return it encoded.
+
+        Args:
+            id: The example's id.
+            text: The user's text.
+            image: The user's image, if any.
+            reply_start: Words with which the model's reply is made to begin.
+            room: The number of output tokens that must still fit the model's context.
+
+        Raises:
+            BadExample: The prompt is too long, or the model cannot take it.
+        """
         if image is not None and not self.family.sees_images:
-            raise BadExample("this model takes no image")
+            raise BadExample("The example has an image, but this model takes no image. Use a vision-language model.")
         if len(text) > MAX_PROMPT_CHARACTERS:
-            raise BadExample(f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters")
+            raise BadExample(f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
         try:
             prompt = Prompt(
-                id, self.family.encode(self, self._as_plain_text(text), image, self._as_plain_text(reply_start))
+                id,
+                self.family.encode(
+                    self, self.escape_control_tokens(text), image, self.escape_control_tokens(reply_start)
+                ),
             )
         except ValueError as error:
-            raise BadExample(f"the processor refused it: {error}") from error
+            raise BadExample(f"The example could not be encoded, because the processor refused it: {error}") from error
         context = getattr(self.text_config, "max_position_embeddings", None)
         if context and len(prompt.ids) + room > context:
             raise BadExample(
-                f"{len(prompt.ids)} prompt and {room} output tokens are past the model's context of {context}"
+                f"The example's {len(prompt.ids)} prompt and {room} output tokens are past the model's context of "
+                f"{context}. Shorten the example, or lower max_new_tokens."
             )
         return prompt
 
-    def tokenize(self, text: str, after: str = "\n") -> list[int]:
-        """The ids of `text` as a continuation of the character `after`, set off by a space if need be."""
-        anchor = self.tokenizer(after, add_special_tokens=False)["input_ids"]
-        text = (" " if after.strip() and text[:1].strip() else "") + self._as_plain_text(text)
-        joined = self.tokenizer(after + text, add_special_tokens=False)["input_ids"]
-        if joined[: len(anchor)] == anchor:
-            return joined[len(anchor) :]
-        return self.tokenizer(text, add_special_tokens=False)["input_ids"]
-
-    def detokenize(self, ids: list[int]) -> tuple[str, list[int]]:
-        """The stripped text, and where each token ends in it."""
-        raw = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        text, end = raw.strip(), len(raw.lstrip()) - len(raw)
-        stream, ends = DecodeStream(skip_special_tokens=True), []
-        for token in ids:
-            end += len(stream.step(self.tokenizer.backend_tokenizer, token) or "")
-            ends.append(min(max(end, 0), len(text)))
-        return text, ends
-
-    def _as_plain_text(self, text: str) -> str:
-        """Break up a control token that a user's text spells, such as `<image>`, so that it stays text."""
-        return self._control_tokens.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
-
-    @functools.cached_property
-    def _control_tokens(self) -> re.Pattern[str]:
-        added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        spelled = [re.escape(token) for token in added if len(token) > 1]
-        return re.compile("|".join(spelled) or "(?!)")
-
-
-def is_batchable(model_class: Any, config: Any) -> bool:
-    """Whether every layer is plain attention over a cache that we may lay out. Others run row by row."""
-    text = config.get_text_config()
-    kinds = set(getattr(text, "layer_types", None) or ())
-    return (
-        bool(model_class._supports_attention_backend)
-        and config.model_type != "blip"
-        and kinds <= {"full_attention", "sliding_attention"}
-        and not getattr(text, "num_kv_shared_layers", 0)
-        and not getattr(model_class, "_is_stateful", False)
-    )
-
 
 def read_config(config: ModelConfig) -> Any:
-    """The transformers config. No weights are read."""
+    """Return a checkpoint's transformers config, without reading its weights."""
     try:
         return transformers.AutoConfig.from_pretrained(config.name, **config.hub_arguments)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise HaluError(
-                f"{config.name} needs to run code of its own. To allow that, set model.trust_remote_code=true"
+                f"{config.name} needs to run code of its own. To allow that, set model.trust_remote_code=true."
             ) from error
-        raise HaluError(f"cannot read the model {config.name}: {error}") from error
+        raise HaluError(f"halu cannot read the model {config.name}. Check model.name. The cause is: {error}") from error
 
 
 def load_model(config: ModelConfig, depth: int | None = None, device: str | None = "auto") -> Model:
-    """Load a checkpoint, with no decoder layer past `depth`.
+    """Load a checkpoint with frozen weights.
 
-    `device="auto"` takes the visible GPUs, spreading over them if there are several, else the CPU.
-    None leaves the placement to DeepSpeed.
+    Args:
+        config: The checkpoint and its settings.
+        depth: The number of decoder layers to load. None loads them all.
+        device: "auto" spreads the model over the visible GPUs, or uses the CPU if there are none. None leaves the
+            placement to DeepSpeed.
     """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -192,9 +170,6 @@ def load_model(config: ModelConfig, depth: int | None = None, device: str | None
     if device == "auto" and gpus < 2:
         device = "cuda" if gpus else "cpu"
     dtype = config.dtype if config.dtype != "auto" else "bfloat16" if gpus and device != "cpu" else "float32"
-    vision = getattr(architecture, "vision_config", None)
-    if (device, dtype, getattr(vision, "hidden_act", None)) == ("cpu", "float32", STOCK_GELU):
-        architecture.vision_config.hidden_act = FAST_GELU
     module, found = getattr(transformers, family.auto_class).from_pretrained(
         config.name,
         config=architecture,
@@ -204,28 +179,38 @@ def load_model(config: ModelConfig, depth: int | None = None, device: str | None
         **config.hub_arguments,
     )
     if missing := sorted(found["missing_keys"]):
-        raise HaluError(f"{config.name} lacks {len(missing)} weights of {type(module).__name__}: {missing[0]}, ...")
+        raise HaluError(
+            f"{config.name} lacks {len(missing)} weights of {type(module).__name__}, such as {missing[0]}. "
+            "Use a complete checkpoint of a model that generates text."
+        )
     if {"cpu", "disk"} & set(getattr(module, "hf_device_map", {}).values()) and device == "auto":
-        raise HaluError(f"{config.name} does not fit {gpus} GPUs: raise resources.gpus_per_worker")
+        raise HaluError(f"{config.name} does not fit {gpus} GPUs. Raise resources.gpus_per_worker.")
     return Model(module.requires_grad_(False), load_processor(config, family.sees_images), n_layers)
 
 
 def load_processor(config: ModelConfig, sees_images: bool) -> Any:
+    """Load a checkpoint's processor, or its tokenizer if the model is text-only, and reject unknown settings."""
     loader = transformers.AutoProcessor if sees_images else transformers.AutoTokenizer
     try:
         processor = loader.from_pretrained(config.name, **config.hub_arguments, **config.processor)
     except ImportError as error:
         raise HaluError(f"{config.name} needs another package: {str(error).strip()}") from error
-    # transformers drops a setting that it does not know without a word.
+    # transformers silently ignores a setting that it does not know.
     parts = [processor, getattr(processor, "image_processor", None), getattr(processor, "tokenizer", None)]
     for key in config.processor:
         if key not in ("min_pixels", "max_pixels") and not any(hasattr(part, key) for part in parts):
-            raise HaluError(f"model.processor.{key} is not a setting of {type(processor).__name__}")
+            raise HaluError(
+                f"model.processor.{key} is not a setting of {type(processor).__name__}. Correct or remove it."
+            )
     return processor
 
 
 def _find_layers(decoder: nn.Module, text_config: Any) -> nn.ModuleList:
+    """Return the decoder's list of layers. It is found by its length, since each family names it differently."""
     for part in decoder.modules():
         if isinstance(part, nn.ModuleList) and len(part) == text_config.num_hidden_layers:
             return part
-    raise HaluError(f"halu cannot find the decoder layers of a model of type {text_config.model_type!r}")
+    raise HaluError(
+        f"halu cannot find the decoder layers of a model of type {text_config.model_type!r}. "
+        "Choose one of the families in docs/models.md."
+    )

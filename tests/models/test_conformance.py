@@ -1,4 +1,4 @@
-"""Every family against plain transformers, run one row at a time. With a GPU, this runs on it."""
+"""These tests compare every model family with transformers alone, run one row at a time. They use a GPU if any."""
 
 from dataclasses import replace
 
@@ -25,6 +25,8 @@ torch.backends.cudnn.allow_tf32 = False
 
 
 class Case:
+    """A case is one tiny model, with some requests and the rows that halu generates for them."""
+
     def __init__(self, name, folder):
         self.name, self.config = name, ModelConfig(folder, dtype="float32")
         self.model, self.model_info = load_model(self.config), read_model_info(self.config)
@@ -92,7 +94,7 @@ def test_greedy_output_equals_generate(case):
     assert len({row["text"] for row in case.rows}) > 1
 
 
-def test_each_tap_is_a_slice_of_a_plain_forward_pass(case):
+def test_each_tap_is_a_slice_of_one_forward_pass(case):
     module = case.model.module
     for request, row in zip(case.requests, case.rows, strict=True):
         inputs = case.inputs(request)
@@ -103,37 +105,37 @@ def test_each_tap_is_a_slice_of_a_plain_forward_pass(case):
         tails["mm_token_type_ids"] = torch.zeros_like(output)
         inputs = {k: torch.cat([v, tails[k]], 1) if k in tails else v for k, v in inputs.items()}
         seen = []
-        if case.shape.sees_images:
+        if case.model_info.sees_images:
             encoder = case.model.family.vision_encoder(module)
             hook = encoder.register_forward_hook(lambda _m, _a, out, seen=seen: seen.append(dict(out)))
         if case.name == "blip":
             image = module.vision_model(inputs.pop("pixel_values"))[0]
-            plain = module.text_decoder(**inputs, encoder_hidden_states=image, output_hidden_states=True)
+            reference = module.text_decoder(**inputs, encoder_hidden_states=image, output_hidden_states=True)
         else:
-            plain = module(**inputs, output_hidden_states=True)
+            reference = module(**inputs, output_hidden_states=True)
 
         n, expected = len(prompt), {}
-        logprobs = plain.logits[0, n - 1 : -1].log_softmax(-1)
+        logprobs = reference.logits[0, n - 1 : -1].log_softmax(-1)
         expected["logprobs"] = logprobs.gather(1, output.T)[:, 0]
         expected["entropy"] = -(logprobs.exp() * logprobs).sum(-1)
-        expected["output_tokens_2"] = plain.hidden_states[2][0, n:]
+        expected["output_tokens_2"] = reference.hidden_states[2][0, n:]
         for layer in LAYERS:
-            states = plain.hidden_states[layer][0]
+            states = reference.hidden_states[layer][0]
             expected[f"query_{layer}"] = states[n - 1]
             expected[f"output_last_{layer}"] = states[-1]
             expected[f"output_mean_{layer}"] = states[n:].mean(0) if row["token_ids"] else states[-1]
-            if case.shape.has_image_tokens:
+            if case.model_info.has_image_tokens:
                 at = (prompt == tiny.IMAGE).nonzero()[:, 0]
                 expected[f"image_{layer}"] = states[at[-1]]
                 expected[f"after_image_{layer}"] = states[at[-1] + 1]
                 expected[f"image_mean_{layer}"] = states[at].mean(0)
                 expected[f"image_max_{layer}"] = states[at].amax(0)
-        if case.shape.has_image_tokens:
-            lens = module.lm_head(case.model.decoder.norm(plain.hidden_states[2][0, at])).log_softmax(-1).amax(0)
+        if case.model_info.has_image_tokens:
+            lens = module.lm_head(case.model.decoder.norm(reference.hidden_states[2][0, at])).log_softmax(-1).amax(0)
             close(row["grounding_2"][:, 0], lens[output[0]], "grounding")
             words = case.model.tokenizer.convert_tokens_to_ids([f"▁{word}" for word in row["lens_words_2"]])
             expected["lens_logprobs_2"] = lens[words]
-        if case.shape.sees_images:
+        if case.model_info.sees_images:
             hook.remove()
             patches = seen[0]["last_hidden_state"].flatten(0, -2)
             pooler = case.name in ("llava", "llava_next", "blip")
@@ -170,9 +172,9 @@ def test_a_text_that_is_run_in_chunks_gives_the_same_rows(case, monkeypatch):
         return rows
 
     whole = read()
-    for constant in ("prefill.CHUNK_TOKENS", "forcing.CHUNK_TOKENS", "taps.LENS_CHUNK_TOKENS"):
-        monkeypatch.setattr(f"halu.models.{constant}", 3)
-    monkeypatch.setattr("halu.inference.attention.MAX_FOLDED_QUERIES", 2)
+    monkeypatch.setattr("halu.inference.prefill.CHUNK_TOKENS", 3)
+    monkeypatch.setattr("halu.inference.forcing.CHUNK_TOKENS", 3)
+    monkeypatch.setattr("halu.features.taps.LENS_CHUNK_TOKENS", 3)
     assert_same(read(), whole)
 
 
@@ -198,7 +200,7 @@ def test_a_shared_image_or_passage_changes_nothing(case):
 
 
 def test_a_model_loaded_to_half_depth_gives_the_same_early_taps(case):
-    for depth, groups in [(2, ["states_2"]), *[(0, ["vision"])] * case.shape.sees_images]:
+    for depth, groups in [(2, ["states_2"]), *[(0, ["vision"])] * case.model_info.sees_images]:
         shallow = load_model(case.config, depth=depth)
         assert len(shallow.layers) == depth
         for engine in (case.engine, Engine(shallow, case.prompting)):
@@ -208,6 +210,12 @@ def test_a_model_loaded_to_half_depth_gives_the_same_early_taps(case):
 
 
 def test_rows_have_the_stored_columns_and_one_bos(case):
-    names = [name for group in case.groups for name in columns.schema(group, case.shape).names]
+    names = [name for group in case.groups for name in columns.schema(group, case.model_info).names]
     assert set(case.rows[0]) == {"id", *columns.GENERATIONS.names, *names}
     assert case.engine.encode(case.requests[0]).ids.tolist().count(tiny.BOS) == int(case.name != "gpt2")
+
+
+def test_only_a_model_that_cannot_be_batched_has_a_reason(case):
+    reason = case.model_info.unbatchable_reason
+    assert (reason is None) == case.model.batchable == (case.name not in ("blip", "bloom", "lfm2"))
+    assert reason is None or repr(case.model_info.model_type) in reason

@@ -1,3 +1,5 @@
+"""These tests cover the engine's batching, sampling, limits and errors, on tiny models."""
+
 import json
 import shutil
 from dataclasses import replace
@@ -9,6 +11,7 @@ import torch
 import transformers
 
 from halu.errors import HaluError
+from halu.features.taps import entropy
 from halu.inference.decode import Job
 from halu.inference.engine import Engine
 from halu.inference.follow_ups import FOLLOW_UPS, follow_up
@@ -16,7 +19,7 @@ from halu.inference.interfaces import Request
 from halu.inference.prefill import batch_by_tokens
 from halu.models.config import ModelConfig, Prompting, resolve_revision
 from halu.models.info import read_model_info
-from halu.models.model import load_model
+from halu.models.model import Model, load_model
 from halu.tasks import CAPTION, QA, VQA
 from tests import tiny
 
@@ -32,8 +35,8 @@ def texts(rows):
     return [row["text"] for row in rows]
 
 
-def widths(engine):
-    """The number of rows in each forward pass from now on."""
+def batch_sizes(engine):
+    """Return a list that gains the number of rows of each forward pass from now on."""
     seen = []
     engine.model.layers[0].register_forward_pre_hook(lambda _module, args: seen.append(len(args[0])))
     return seen
@@ -41,7 +44,7 @@ def widths(engine):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a replayed graph calls no hook")
 def test_finished_rows_leave_the_batch(engine):
-    seen, rows = widths(engine), engine.generate(REQUESTS)
+    seen, rows = batch_sizes(engine), engine.generate(REQUESTS)
     lengths = [len(row["token_ids"]) for row in rows]
     assert len(set(lengths)) > 2
     assert sum(seen) == len(REQUESTS) + sum(lengths)
@@ -55,6 +58,7 @@ def test_out_of_memory_halves_the_batch_and_goes_on(engine):
             raise torch.OutOfMemoryError("out of memory")
 
     engine.model.layers[0].register_forward_pre_hook(small_device)
+    engine.batch_size, engine.prefill_tokens = 16, 256
     assert texts(engine.generate(REQUESTS)) == expected
     assert engine.batch_size <= 8
 
@@ -64,6 +68,8 @@ def test_out_of_memory_on_one_example_is_an_error(engine):
         raise torch.OutOfMemoryError("out of memory")
 
     engine.model.layers[0].register_forward_pre_hook(full)
+    # Each halving collects garbage, which is slow, so the batches start small.
+    engine.batch_size = engine.prefill_tokens = 2
     with pytest.raises(HaluError, match="out of memory on a single example"):
         engine.generate(REQUESTS[:2])
 
@@ -95,10 +101,37 @@ def test_samples_follow_their_seed_not_their_batch(engine):
     assert together != sample(REQUESTS[:6], 1)
 
 
+@pytest.mark.parametrize(("name", "slots"), [("llama", 7), ("llava", 4), ("blip", 4)])
+def test_batched_samples_have_the_states_of_those_drawn_alone(checkpoint, name, slots):
+    model = load_model(ModelConfig(checkpoint(name), dtype="float32"))
+    sees = model.family.sees_images
+    engine = Engine(model, Prompting(CAPTION if sees else QA, "a" if sees else "{question}", 8), slots)
+    requests = [Request(str(i), tiny.picture(i) if sees else None, tiny.sentence(i, 3 + i)) for i in range(3)]
+    prefixes = list(engine.prefill(map(engine.encode, requests)))
+    jobs = [Job((p.id, n), p, 8, temperature=0.5, seed=f"{p.id} {n}") for p in prefixes for n in range(3)]
+    batched = dict(engine.decode(jobs, len(jobs), [1, 2], [2]))
+    assert len(batched) == len(jobs) and len({tuple(trace.ids) for trace in batched.values()}) > len(prefixes)
+    for job in jobs:
+        [(_, alone)] = Engine(model, engine.prompting).decode([job], 1, [1, 2], [2])
+        together = batched[job.tag]
+        assert (together.ids, together.truncated) == (alone.ids, alone.truncated)
+        for part in ("logprobs", "entropy", "last_D", "mean_D", "tokens_TD"):
+            torch.testing.assert_close(getattr(together, part), getattr(alone, part), atol=1e-4, rtol=1e-4)
+
+
+def test_entropy_is_torchs_even_with_impossible_tokens():
+    logits_BV = torch.randn(6, 500, generator=torch.manual_seed(0)) * torch.logspace(-2, 3, 6)[:, None]
+    logits_BV[:, ::7] = -torch.inf
+    logprobs_BV = logits_BV.log_softmax(-1)
+    torch.testing.assert_close(entropy(logprobs_BV), torch.special.entr(logprobs_BV.exp()).sum(-1))
+
+
 def test_control_tokens_and_braces_in_a_question_stay_text(checkpoint):
     engine = Engine(load_model(ModelConfig(checkpoint("llava"))), Prompting(VQA, "{question}", 2))
-    plain, tricky = (engine.encode(Request("", tiny.picture(0), q)).ids for q in ("dog", "<image> </s> {context} dog"))
-    assert (tricky == tiny.IMAGE).sum() == (plain == tiny.IMAGE).sum() and tiny.EOS not in tricky
+    ordinary, tricky = (
+        engine.encode(Request("", tiny.picture(0), q)).ids for q in ("dog", "<image> </s> {context} dog")
+    )
+    assert (tricky == tiny.IMAGE).sum() == (ordinary == tiny.IMAGE).sum() and tiny.EOS not in tricky
     assert Prompting(QA, "Q: {question}", 1).text("{context}?", "{question}") == "{question}\nQ: {context}?"
 
 
@@ -114,7 +147,7 @@ def test_an_imported_output_gets_the_states_of_its_tokens(engine):
 
 
 def test_long_imported_outputs_are_read_a_few_at_a_time(engine):
-    seen = widths(engine)
+    seen = batch_sizes(engine)
     # Equal prompts take one pass, the first.
     requests = [replace(request, question="the dog", output=tiny.sentence(0, 400)) for request in REQUESTS]
     rows = engine.read(requests, ["logits"])
@@ -138,8 +171,10 @@ def test_no_pass_holds_the_logits_or_the_mask_of_a_whole_long_output(engine):
     assert not any("error" in row for rows in asked.values() for row in rows)
     assert max(logits) <= 256 and max(masks) <= 256 * 1600
     inputs = torch.tensor([engine.encode(requests[-1]).ids.tolist() + ids], device=engine.model.device)
-    plain_TV = engine.model.module(inputs, torch.ones_like(inputs)).logits[0, -len(ids) - 1 : -1].log_softmax(-1).cpu()
-    np.testing.assert_allclose(row["logprobs"], plain_TV[range(len(ids)), ids], atol=1e-3)
+    expected_TV = (
+        engine.model.module(inputs, torch.ones_like(inputs)).logits[0, -len(ids) - 1 : -1].log_softmax(-1).cpu()
+    )
+    np.testing.assert_allclose(row["logprobs"], expected_TV[range(len(ids)), ids], atol=1e-3)
 
 
 def test_a_reply_may_begin_with_the_question(engine):
@@ -157,6 +192,14 @@ def test_a_model_that_cannot_be_tapped_is_refused_by_name(tmp_path, config):
     config().save_pretrained(tmp_path)
     with pytest.raises(HaluError, match=f"cannot tap a model of type '{config.model_type}'"):
         read_model_info(ModelConfig(str(tmp_path)))
+
+
+@pytest.mark.parametrize("model_type", ["jamba", "recurrent_gemma", "qwen3_next"])
+def test_a_model_with_recurrent_layers_is_not_batchable(model_type):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=4)
+        module = transformers.AutoModelForCausalLM.from_config(config)
+    assert not Model(module, tiny.tokenizer()).batchable
 
 
 def test_remote_code_runs_only_on_an_opt_in(tmp_path):
@@ -183,16 +226,16 @@ def test_a_folder_is_known_by_its_content_not_its_place(checkpoint, tmp_path):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", ["llama", "qwen2", "mistral", "llava", "qwen2_5_vl"])
-def test_cuda_graphs_equal_plain_steps(checkpoint, monkeypatch, name):
+def test_cuda_graphs_equal_eager_steps(checkpoint, monkeypatch, name):
     model = load_model(ModelConfig(checkpoint(name), dtype="float32"))
     sees = model.family.sees_images
     requests = [replace(request, image=tiny.picture(i) if sees else None) for i, request in enumerate(REQUESTS)]
     engines = [Engine(model, Prompting(VQA if sees else QA, "{question}", 70), 10) for _ in range(2)]
     graphed = engines[0].generate(requests, ["states_2", "tokens_4"])
-    monkeypatch.setattr("halu.models.model.PLAIN_DECODERS", ())
-    plain = engines[1].generate(requests, ["states_2", "tokens_4"])
-    assert engines[0].slots.graphs and not engines[1].slots.graphs and texts(graphed) == texts(plain)
-    for row, other in zip(graphed, plain, strict=True):
+    monkeypatch.setattr("halu.inference.slots.CUDA_GRAPH_DECODERS", ())
+    eager = engines[1].generate(requests, ["states_2", "tokens_4"])
+    assert engines[0].slots.graphs and not engines[1].slots.graphs and texts(graphed) == texts(eager)
+    for row, other in zip(graphed, eager, strict=True):
         np.testing.assert_allclose(row["output_tokens_4"], other["output_tokens_4"], atol=1e-3)
 
 
@@ -218,7 +261,7 @@ def test_one_long_prompt_does_not_pad_a_whole_batch():
 
 
 @pytest.mark.parametrize("name", ["llava", "blip"])
-def test_going_on_from_an_outputs_start_gives_that_output(checkpoint, name):
+def test_resuming_from_an_outputs_start_gives_that_output(checkpoint, name):
     engine = Engine(load_model(ModelConfig(checkpoint(name), dtype="float32")), Prompting(CAPTION, "a", 8))
     requests = [Request(str(i), tiny.picture(i)) for i in range(4)]
     [drafts] = engine.drafts(map(engine.encode, requests), (), requests)

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from halu.detectors.baselines.egh import UnpromptedPass
 from halu.features import columns
 from halu.inference.engine import Engine, checked_row
-from halu.inference.follow_ups import follow_up
+from halu.inference.follow_ups import run_follow_ups
 from halu.inference.interfaces import Request
 from halu.inference.prefill import append, prefill
 from halu.models.config import ModelConfig, Prompting
@@ -164,7 +165,7 @@ def test_a_text_that_is_run_in_chunks_gives_the_same_rows(case, monkeypatch):
     def read():
         rows = case.engine.read(given, case.groups)
         if case.model.batchable:
-            rows += follow_up(case.engine, given[1:], ["unprompted"], {})["unprompted"]
+            rows += run_follow_ups(case.engine, given[1:], [UnpromptedPass(case.model_info)], {})["unprompted"]
             prefixes = prefill(case.model, [case.engine.encode(request) for request in given[1:]])
             # The second call reads the cache that the first one left.
             longer = append(case.model, append(case.model, prefixes, outputs[1:]), outputs[:0:-1], [2])

@@ -10,11 +10,14 @@ import pytest
 import torch
 import transformers
 
+from halu.detectors.baselines.egh import UnpromptedPass
+from halu.detectors.baselines.p_true import VerdictPass
+from halu.detectors.baselines.verbalised import ConfidencePass
 from halu.errors import HaluError
 from halu.features.taps import entropy
 from halu.inference.decode import Job
 from halu.inference.engine import Engine
-from halu.inference.follow_ups import FOLLOW_UPS, follow_up
+from halu.inference.follow_ups import run_follow_ups
 from halu.inference.interfaces import Request
 from halu.inference.prefill import batch_by_tokens
 from halu.models.config import ModelConfig, Prompting, resolve_revision
@@ -154,7 +157,7 @@ def test_long_imported_outputs_are_read_a_few_at_a_time(engine):
     assert [len(row["logprobs"]) for row in rows] == [400] * 24 and max(seen[1:]) <= engine.prefill_tokens // 400
 
 
-def test_no_pass_holds_the_logits_or_the_mask_of_a_whole_long_output(engine):
+def test_no_pass_holds_the_logits_or_the_mask_of_a_whole_long_output(engine, checkpoint):
     engine.model.text_config.max_position_embeddings = 2048
     ids = engine.model.tokenize(tiny.sentence(0, 1500))
     # The long output follows short ones, which must not be padded to its length.
@@ -167,7 +170,9 @@ def test_no_pass_holds_the_logits_or_the_mask_of_a_whole_long_output(engine):
         lambda _m, _args, kwargs: masks.append(kwargs["attention_mask"].numel()), with_kwargs=True
     )
     row = engine.read(requests, ["logits"])[-1]
-    asked = follow_up(engine, requests, FOLLOW_UPS, {})
+    info = read_model_info(ModelConfig(checkpoint("llama")))
+    passes = [each(info) for each in (UnpromptedPass, VerdictPass, ConfidencePass)]
+    asked = run_follow_ups(engine, requests, passes, {})
     assert not any("error" in row for rows in asked.values() for row in rows)
     assert max(logits) <= 256 and max(masks) <= 256 * 1600
     inputs = torch.tensor([engine.encode(requests[-1]).ids.tolist() + ids], device=engine.model.device)

@@ -10,7 +10,7 @@ from halu.datasets.sources import DataConfig, read_examples
 from halu.inference.engine import Engine
 from halu.inference.interfaces import Request
 from halu.models.config import ModelConfig, Prompting
-from halu.models.model import load_model
+from halu.models.loading import load_model
 from halu.store.files import locate
 from halu.tasks import CAPTION, QA, VQA
 

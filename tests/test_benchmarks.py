@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import gpu_collect
 from benchmarks.limits import device_rates, most_tokens_per_second
 from halu.models.config import ModelConfig
-from halu.models.model import load_model
+from halu.models.loading import load_model
 
 
 @pytest.mark.parametrize("name", ["llama", "llava", "qwen2_5_vl"])

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from halu.cluster.training_plan import TrainingPlan
 from halu.detectors.base import DetectorContext
 from halu.inference.engine import Engine
-from halu.models.model import load_model
+from halu.models.loading import load_model
 from halu.training.context import DistributedStrategy, TrainingContext
 
 # DeepSpeed clips gradients at 1.0 unless told not to.

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from halu.errors import HaluError
+from halu.plugins import names_a_plugin
 from halu.store.files import Location, locate
 
 PRESETS = Path(__file__).parent.parent / "presets"
@@ -104,7 +105,7 @@ def with_absolute_paths(settings: dict[str, Any], folder: Location | None) -> di
     def anchor_code(name: Any) -> Any:
         """Resolve the path in `FILE.py:NAME`. The name of a built-in comes back as it is."""
         path, _, kind = str(name).rpartition(":")
-        return f"{locate(path, folder)}:{kind}" if path.endswith(".py") else name
+        return f"{locate(path, folder)}:{kind}" if names_a_plugin(str(name)) else name
 
     if isinstance(labels := settings.get("labels"), dict) and "rule" in labels:
         labels["rule"] = anchor_code(labels["rule"])

@@ -1,11 +1,7 @@
 """The registry finds detectors and their extra passes. A new detector is one file, and one line here."""
 
 import importlib
-import importlib.util
-import sys
-import types
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from halu.detectors.base import Detector
@@ -13,6 +9,7 @@ from halu.detectors.baselines.nli import nli_model_of
 from halu.errors import HaluError, suggestion
 from halu.inference.passes import ExtraPass, NliPass
 from halu.inference.samples import SamplesPass
+from halu.plugins import Plugin, names_a_plugin
 from halu.store.records import fingerprint
 
 DETECTORS = {
@@ -56,9 +53,8 @@ PASSES = {
 
 def find(name: str) -> type[Detector]:
     """Return the class of a built-in detector by its name, or of a user's own by `path/to/file.py:ClassName`."""
-    path, _, class_name = name.rpartition(":")
-    if path.endswith(".py"):
-        return _from_file(Path(path), class_name)
+    if names_a_plugin(name):
+        return _from_plugin(Plugin.read(name))
     if name not in DETECTORS:
         raise HaluError(f"There is no detector {name!r}. {suggestion(name, DETECTORS)}")
     return _import_class(DETECTORS[name])
@@ -98,21 +94,16 @@ def _import_class(place: str) -> Any:
     return getattr(importlib.import_module(f"halu.detectors.{module}"), class_name)
 
 
-def _from_file(path: Path, class_name: str) -> type[Detector]:
-    """Run a user's Python file, and return its detector class of this name."""
-    if not path.is_file():
-        raise HaluError(f"There is no file {path}. Name a detector of your own as FILE.py:CLASS.")
-    source = importlib.util.decode_source(path.read_bytes())
-    # The module is named by its text and run from that text, so no other file's or earlier edit's code can stand in.
-    module = types.ModuleType(f"halu_plugin_{fingerprint(source)}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
-    exec(compile(source, path, "exec"), vars(module))
-    kind = getattr(module, class_name, None)
+def _from_plugin(plugin: Plugin) -> type[Detector]:
+    """Return the detector class that a user's file defines, marked with a digest of that file."""
+    kind = plugin.load()
     if not (isinstance(kind, type) and issubclass(kind, Detector) and hasattr(kind, "name")):
         raise HaluError(
-            f"{path} has no Detector class {class_name} with a `name`. Check the class, and set its `name`."
+            f"In {plugin.path}, {plugin.name} is not a Detector class with a `name`. Subclass Detector, and set `name`."
         )
     if kind.name in DETECTORS:
-        raise HaluError(f"In {path}, the name {kind.name!r} is taken by a built-in detector. Choose another `name`.")
-    kind.source_digest = fingerprint([kind.__qualname__, source])  # type: ignore[attr-defined]
+        raise HaluError(
+            f"In {plugin.path}, the name {kind.name!r} is taken by a built-in detector. Choose another `name`."
+        )
+    kind.source_digest = fingerprint([kind.__qualname__, plugin.source])  # type: ignore[attr-defined]
     return kind

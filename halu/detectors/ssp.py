@@ -18,11 +18,11 @@ from torch.nn import functional
 from halu.detectors.base import DetectorContext, Settings, mean_and_spread
 from halu.detectors.through_model import ThroughModel
 from halu.errors import HaluError
+from halu.inference.continuation import embed, extend, last_states
 from halu.inference.decode import Job
 from halu.inference.engine import Engine
 from halu.inference.interfaces import Request, Row
 from halu.inference.passes import OutputPass
-from halu.inference.prefill import embed, extend, last_states
 from halu.models.config import Prompting
 from halu.models.model import Prompt
 from halu.store.rows import Rows

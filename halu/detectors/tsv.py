@@ -17,7 +17,8 @@ from halu.detectors.base import DetectorContext, Settings, Space
 from halu.detectors.through_model import ThroughModel
 from halu.errors import HaluError
 from halu.inference.blank import empty_prefix, or_line_break
-from halu.inference.prefill import Prefix, embed, extend, prefill
+from halu.inference.continuation import embed, extend
+from halu.inference.prefill import Prefix, prefill
 from halu.inference.steering import finish_from
 from halu.store.rows import Rows
 from halu.training.context import TrainingContext

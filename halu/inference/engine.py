@@ -12,12 +12,15 @@ from halu.datasets.images import decode_image
 from halu.errors import BadExample, HaluError
 from halu.features.columns import depth_of
 from halu.features.taps import Trace, after_taps, before_taps, output_layers, to_numpy
+from halu.inference.batching import batch_by_tokens, in_batching_order
+from halu.inference.continuation import append
 from halu.inference.decode import Job, decode
 from halu.inference.forcing import forced_traces
 from halu.inference.interfaces import Request, Row
 from halu.inference.memory import cache_budget_bytes, is_out_of_memory
 from halu.inference.prefetch import prefetch_map
-from halu.inference.prefill import Prefix, append, batch_by_tokens, prefill_all
+from halu.inference.prefill import Prefix
+from halu.inference.shared_prefixes import prefill_all
 from halu.inference.slots import OwnCaches, Slots
 from halu.models.config import Prompting
 from halu.models.model import Model, Prompt
@@ -303,16 +306,6 @@ def _in_order(requests: Sequence[Request], rows: Iterable[Row]) -> list[Row]:
     """Return the rows in the order of their requests."""
     by_id = {row["id"]: row for row in rows}
     return [by_id[request.id] for request in requests]
-
-
-def in_batching_order(requests: Iterable[Request]) -> list[Request]:
-    """Sort requests so that those with the same passage or image are neighbours, and the longest come first.
-
-    Neighbours share a prefill, batches need little padding, and the decoding KV cache is allocated once.
-    """
-    return sorted(
-        requests, key=lambda r: (-len(r.context or ""), r.context or "", hash(r.image), -len(r.question or ""))
-    )
 
 
 def checked_row(id: str, columns: dict[str, Any]) -> Row:

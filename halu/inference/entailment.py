@@ -9,13 +9,14 @@ import torch
 import transformers
 
 from halu.errors import HaluError
+from halu.inference.batching import batch_by_tokens
 from halu.inference.engine import Engine
 from halu.inference.interfaces import Request, Row
 from halu.inference.passes import NliModel, NliPass
-from halu.inference.prefill import batch_by_tokens
 from halu.inference.stopwatch import charge_time
 from halu.models.config import ModelConfig
-from halu.models.model import Prompt, read_config
+from halu.models.loading import read_config
+from halu.models.model import Prompt
 
 MAX_TOKENS = 512
 TYPICAL_PAIR_TOKENS = 128

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from halu.inference.batching import batch_by_tokens
 from halu.inference.blank import or_line_break
+from halu.inference.continuation import append
 from halu.inference.engine import Engine, checked_row
 from halu.inference.interfaces import Request, Row
 from halu.inference.passes import FollowUpPass, Question
-from halu.inference.prefill import Prefix, append, batch_by_tokens
+from halu.inference.prefill import Prefix
 from halu.inference.stopwatch import charge_time
 from halu.models.model import Model, Prompt
 

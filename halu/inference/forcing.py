@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from halu.features.taps import Trace, entropy
-from halu.inference.prefill import CHUNK_TOKENS, Continuation, Prefix, embed
+from halu.inference.continuation import CHUNK_TOKENS, Continuation, embed
+from halu.inference.prefill import Prefix
 from halu.models.model import Model
 
 

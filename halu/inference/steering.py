@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from halu.inference.prefill import Prefix, last_states
+from halu.inference.continuation import last_states
+from halu.inference.prefill import Prefix
 from halu.models.model import Model
 
 

@@ -193,7 +193,7 @@ def check_local_judge(config: ModelConfig) -> None:
     """Raise HaluError for a model whose first token cannot be its verdict. No weights are read."""
     # Imported here so that an endpoint judge starts without torch.
     from halu.models.families import family_of
-    from halu.models.model import load_processor, read_config
+    from halu.models.loading import load_processor, read_config
 
     if family_of(read_config(config)).sees_images:
         raise HaluError("A local judge must be a language model that takes no image. Choose another labels.judge.")
@@ -218,7 +218,7 @@ class LocalJudge:
 
     def __init__(self, name: str | ModelConfig) -> None:
         # Imported here so that an endpoint judge starts without torch.
-        from halu.models.model import load_model
+        from halu.models.loading import load_model
 
         config = ModelConfig(name) if isinstance(name, str) else name
         check_local_judge(config)
@@ -230,7 +230,7 @@ class LocalJudge:
 
     def ask(self, prompts: Sequence[str]) -> list[str]:
         """Return "Yes" or "No" for each prompt, in order, or "" for one that is past the model's context."""
-        from halu.inference.prefill import prefill_all
+        from halu.inference.shared_prefixes import prefill_all
 
         replies, encoded = [""] * len(prompts), []
         for index, text in enumerate(prompts):

@@ -81,7 +81,8 @@ def read_model_info(config: ModelConfig) -> ModelInfo:
     from PIL import Image
 
     from halu.models.families import family_of
-    from halu.models.model import Model, load_processor, read_config
+    from halu.models.loading import load_processor, read_config
+    from halu.models.model import Model
 
     architecture = read_config(config)
     family, text = family_of(architecture), architecture.get_text_config()

@@ -20,6 +20,7 @@ from halu.pipeline.stage import StageWorker, run_stage
 from halu.store import format1
 from halu.store.artifact import Artifact
 from halu.store.index import ExampleIndex
+from halu.store.keys import content_key
 from halu.store.run_record import CollectionRecord
 
 
@@ -124,7 +125,11 @@ class Collection:
     @property
     def label_keys(self) -> pa.Array:
         """The key of each example's label. It covers the input, the exact output and the ground truth."""
-        return label_key(self._keys("output_key"), self._keys("truth_key"))
+        keys = label_key(self._keys("output_key"), self._keys("truth_key"))
+        if not self.data.labeller.rule.may_read_ids:
+            return keys
+        names = zip(self.index.examples["id"].to_pylist(), self.index.examples["group"].to_pylist(), strict=True)
+        return label_key(keys, pa.array([content_key(name) for name in names]))
 
     def labels(self) -> dict[str, bool]:
         """Return the label of each example that detectors can use, by id. True is hallucinated."""

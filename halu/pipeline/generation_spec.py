@@ -64,7 +64,7 @@ class GenerationSpec:
     @functools.cached_property
     def engine(self) -> "Engine":
         from halu.inference.engine import Engine
-        from halu.models.model import load_model
+        from halu.models.loading import load_model
 
         return Engine(load_model(self.model), self.prompting, self.batch_size)
 

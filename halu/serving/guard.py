@@ -19,7 +19,8 @@ from halu.inference.engine import Engine
 from halu.inference.interfaces import Request, Row
 from halu.inference.passes import run_passes
 from halu.labels.stance import non_answer
-from halu.models.model import Model, load_model
+from halu.models.loading import load_model
+from halu.models.model import Model
 from halu.progress import bar
 from halu.serving import identity
 from halu.serving.gates import gate_openings, gate_prompts
@@ -79,7 +80,7 @@ class Guard:
         """
         waiting, total = read_ahead(self._entries_to_score(inputs, columns))
         most = self.engine(self.scoring_depth).batch_size
-        with bar("score", total) as progress:  # type: ignore[arg-type]
+        with bar("score", total) as progress:
             done, size = 0, FIRST_STREAMED_BATCH
             while batch := list(itertools.islice(waiting, size)):
                 yield self._run_batch(batch, done, self._score)

@@ -12,7 +12,8 @@ from safetensors import safe_open
 from halu.detectors.base import DetectorContext
 from halu.errors import HaluError
 from halu.models.config import ModelConfig, checkpoint_folder, resolve_revision
-from halu.models.model import Model, load_processor
+from halu.models.loading import load_processor
+from halu.models.model import Model
 
 SAMPLED_ROWS = 8
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from halu.inference.engine import Engine
 from halu.models.config import ModelConfig, Prompting
-from halu.models.model import load_model
+from halu.models.loading import load_model
 from halu.store.rows import Rows
 from halu.training.prefix_cache import PrefixCache
 

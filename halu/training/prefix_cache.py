@@ -11,11 +11,13 @@ import psutil
 import torch
 from torch import Tensor
 
+from halu.inference.batching import in_batching_order
 from halu.inference.blank import or_line_break
 from halu.inference.cache import KeyValues
-from halu.inference.engine import Engine, in_batching_order
+from halu.inference.continuation import append
+from halu.inference.engine import Engine
 from halu.inference.interfaces import Request
-from halu.inference.prefill import Prefix, append, prefill
+from halu.inference.prefill import Prefix, prefill
 from halu.store.rows import Rows
 
 HOST_SHARE_OF_FREE_MEMORY = 0.25

@@ -4,7 +4,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from halu.detectors.registry import find
-from halu.models.model import load_model
+from halu.models.loading import load_model
 from tests.contexts import setup_for
 
 

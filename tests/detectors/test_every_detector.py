@@ -16,7 +16,7 @@ from halu.inference.engine import Engine
 from halu.inference.interfaces import Request
 from halu.inference.passes import run_passes
 from halu.labels.rules import LabelConfig, Labeller
-from halu.models.model import load_model
+from halu.models.loading import load_model
 from halu.store.files import locate
 from halu.store.rows import LABEL_COLUMNS, HeldColumns, Rows
 from halu.tasks import CAPTION

@@ -9,7 +9,7 @@ from benchmarks.literal_ssp import literal_losses
 from halu.detectors.ssp import PAPER, Ssp
 from halu.errors import HaluError
 from halu.inference.engine import Engine
-from halu.models.model import load_model
+from halu.models.loading import load_model
 from halu.store.rows import HeldColumns, Rows
 from halu.training.context import DistributedStrategy, TrainingContext, batches
 from halu.training.prefix_cache import requests_of, run_prefixes

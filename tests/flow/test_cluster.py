@@ -108,8 +108,9 @@ def test_the_job_command_then_results_from_another_process(undisturbed, head, tm
     assert len(undisturbed[0][0]) == ROWS and undisturbed[1] == 2 + 6
     rows = json.loads(servers.halu("results", "job", "--store", "s3://halu/jobs", "--format", "json").stdout)
     assert {row["detector"] for row in rows} == {"constant", "length", "perplexity", "halp"}
-    for command in ("report", "export"):
-        assert servers.halu(command, "job", "--store", "s3://halu/jobs", "--out", tmp_path / command).returncode == 0
+    for command, *options in (["report"], ["export", "--detector", "halp"]):
+        done = servers.halu(command, "job", *options, "--store", "s3://halu/jobs", "--out", tmp_path / command)
+        assert done.returncode == 0, done.stderr
     assert (tmp_path / "export/detector.json").exists() and "halp" in (tmp_path / "report").read_text()
 
 

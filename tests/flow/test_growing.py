@@ -123,7 +123,7 @@ def test_float32_outputs_and_taps_are_those_that_format_1_stored(checkpoint):
     from halu.inference.engine import Engine
     from halu.inference.interfaces import Request
     from halu.models.config import Prompting
-    from halu.models.model import load_model
+    from halu.models.loading import load_model
     from halu.tasks import QA
 
     engine = Engine(load_model(ModelConfig(checkpoint("llama"), dtype="float32")), Prompting(QA, QA.prompt, 6))

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -117,3 +118,15 @@ def test_a_ray_worker_labels_stored_outputs_without_the_file(caption_run, tmp_pa
     table = halu.table("own", store).dropna()
     assert len(table) > 100 and list(table.hallucinated) == [len(output) % 2 == 1 for output in table.output]
     assert set(store.glob("artifacts/generations*/*")) == generations
+
+
+def test_a_rule_that_reads_ids_labels_copies_of_an_example_apart(caption_run, photos, tmp_path):
+    experiment, store = caption_run[0], shutil.copytree(caption_run[1], tmp_path / "store")
+    rows = [json.loads(line) for line in photos.read_text().splitlines()[:10]]
+    copies = [row | {"id": row["id"] + end, "image": str(photos.parent / row["image"])} for row in rows for end in "ab"]
+    (tmp_path / "copies.jsonl").write_text("\n".join(map(json.dumps, copies)))
+    (tmp_path / "mine.py").write_text("def by_id(example, output): return example.id.endswith('a')")
+    changes = {"name": "ids", "data": str(tmp_path / "copies.jsonl"), "labels": {"rule": f"{tmp_path}/mine.py:by_id"}}
+    halu.collect(experiment | changes, store)
+    table = halu.table("ids", store)
+    assert len(table) == 20 and list(table.hallucinated) == [id.endswith("a") for id in table.id]

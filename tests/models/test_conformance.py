@@ -8,13 +8,14 @@ import torch
 
 from halu.detectors.baselines.egh import UnpromptedPass
 from halu.features import columns
+from halu.inference.continuation import append
 from halu.inference.engine import Engine, checked_row
 from halu.inference.follow_ups import run_follow_ups
 from halu.inference.interfaces import Request
-from halu.inference.prefill import append, prefill
+from halu.inference.prefill import prefill
 from halu.models.config import ModelConfig, Prompting
 from halu.models.info import read_model_info
-from halu.models.model import load_model
+from halu.models.loading import load_model
 from halu.tasks import QA, VQA
 from tests import tiny
 
@@ -173,7 +174,7 @@ def test_a_text_that_is_run_in_chunks_gives_the_same_rows(case, monkeypatch):
         return rows
 
     whole = read()
-    monkeypatch.setattr("halu.inference.prefill.CHUNK_TOKENS", 3)
+    monkeypatch.setattr("halu.inference.continuation.CHUNK_TOKENS", 3)
     monkeypatch.setattr("halu.inference.forcing.CHUNK_TOKENS", 3)
     monkeypatch.setattr("halu.features.taps.LENS_CHUNK_TOKENS", 3)
     assert_same(read(), whole)

@@ -15,14 +15,15 @@ from halu.detectors.baselines.p_true import VerdictPass
 from halu.detectors.baselines.verbalised import ConfidencePass
 from halu.errors import HaluError
 from halu.features.taps import entropy
+from halu.inference.batching import batch_by_tokens
 from halu.inference.decode import Job
 from halu.inference.engine import Engine
 from halu.inference.follow_ups import run_follow_ups
 from halu.inference.interfaces import Request
-from halu.inference.prefill import batch_by_tokens
 from halu.models.config import ModelConfig, Prompting, resolve_revision
 from halu.models.info import read_model_info
-from halu.models.model import Model, load_model
+from halu.models.loading import load_model
+from halu.models.model import Model
 from halu.tasks import CAPTION, QA, VQA
 from tests import tiny
 

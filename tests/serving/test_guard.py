@@ -17,7 +17,7 @@ from halu.evaluation.calibration import Calibrator
 from halu.labels.vocabulary import Vocabulary
 from halu.models.config import ModelConfig, Prompting, resolve_revision
 from halu.models.info import read_model_info
-from halu.models.model import load_model
+from halu.models.loading import load_model
 from halu.serving.identity import adopted
 from halu.store.files import locate
 from halu.store.rows import HeldColumns, Rows

@@ -33,8 +33,8 @@ class UnpromptedPass(FollowUpPass):
         import torch
 
         from halu.inference.blank import empty_prefix, or_line_break
+        from halu.inference.continuation import append
         from halu.inference.forcing import teacher_force
-        from halu.inference.prefill import append
 
         model, outputs, max_tokens = batch.engine.model, batch.outputs, batch.engine.prefill_tokens
         start = or_line_break(model, [id for id in [model.tokenizer.bos_token_id] if id is not None])

@@ -31,8 +31,8 @@ class VerdictPass(FollowUpPass):
     def compute(self, batch: "FollowUpBatch") -> list[Row]:
         import torch
 
+        from halu.inference.continuation import embed, extend
         from halu.inference.follow_ups import next_logprobs
-        from halu.inference.prefill import embed, extend
 
         model, asked = batch.engine.model, batch.ask(self.question)
         true, false, bracket = (model.tokenize(word, after=":") for word in ("True", "False", "("))

@@ -99,6 +99,8 @@ class LabelRule(ABC):
     """Why `label` returns None, as a clause that can follow "because"."""
     is_slow: bool = False
     """Whether it needs a stage of its own. A quick rule labels each output in the worker that generated it."""
+    may_read_ids: bool = False
+    """Whether a label may depend on the example's `id` or `group`, which are then part of the label's key."""
     max_workers: int = 1
     """How many workers may run a slow rule at once, unless it has a `local_model`."""
     local_model: str | None = None

@@ -21,7 +21,7 @@ class UserRule(LabelRule):
     Its recipe holds a digest of the file's text and the name, so an edited rule never reuses labels.
     """
 
-    is_slow = True
+    is_slow = may_read_ids = True
 
     def __init__(self, config: LabelConfig, synonyms: str | None, plugin: Plugin) -> None:
         super().__init__(config, synonyms)

@@ -14,7 +14,7 @@ def main(options):
     with tempfile.TemporaryDirectory() as folder:
         cluster, sweep = fresh_sweep("coco", changes, options.store, folder)
         grid = sweep.search.grid
-        ours, _ = timed(run_trials, cluster, [sweep], None)
+        ours, _ = timed(run_trials, cluster, sweep, None)
         fitting = sum(trial["seconds"] for trial in sweep.folder.trials())
         from ray import tune
 

@@ -45,9 +45,9 @@ def main(options):
     }
     with tempfile.TemporaryDirectory() as folder:
         cluster, sweep = fresh_sweep("triviaqa", list(settings.items()), options.store, folder)
-        ours, _ = timed(run_trials, cluster, [sweep], plan_training(cluster, sweep, sweep.depth))
+        ours, _ = timed(run_trials, cluster, sweep, plan_training(cluster, sweep, sweep.depth))
         trials = sweep.folder.trials()
-        stopped, seconds = sum(t["state"] == "stopped early" for t in trials), [t["seconds"] for t in trials]
+        stopped, seconds = sum(t["state"] == "pruned" for t in trials), [t["seconds"] for t in trials]
     literal = TRIALS * literal_seconds(sweep)
     print(f"{len(sweep.splits.split.train)} labels, {EPOCHS} epochs: {ours:.0f} s, {stopped} trials stopped early")
     print(f"the trials took {sum(seconds):.0f} s between them: {', '.join(f'{each:.0f}' for each in seconds)}")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from halu.cluster.logs import capture_logger, captured_stdout
+from halu.cluster.outcomes import outcome_of
 from halu.cluster.runtime import connect, worker_errors
 from halu.cluster.training_plan import TrainingPlan
 from halu.cluster.tunable import Tunable
@@ -27,7 +28,7 @@ def train_on_ray(sweep: Tunable, settings: Settings, plan: TrainingPlan, final: 
     from ray.train.torch import TorchTrainer
 
     # The optimiser's state is in one part per worker, so it resumes on the same number only.
-    folder = sweep.folder.location / "training" / f"{fingerprint(settings)}-{plan.pool.workers}"
+    folder = sweep.folder.shared / "training" / f"{fingerprint(settings)}-{plan.pool.workers}"
     request = {"CPU": plan.pool.cpus, "GPU": plan.pool.gpus}
     if group := os.environ.get("HALU_TRAIN_RESOURCE"):
         request[group] = 1
@@ -48,14 +49,6 @@ def train_on_ray(sweep: Tunable, settings: Settings, plan: TrainingPlan, final: 
             if not retries_left:
                 raise
     return read_record(folder / "outcome.json") or {}
-
-
-def outcome_of(detector: Any, progress: Any) -> dict[str, Any]:
-    """Return a trial's record from its training so far: the best validation `auroc`, its `state` and `history`."""
-    if progress.scores_N is None or progress.scores_N.min() == progress.scores_N.max():
-        return {"auroc": None, "state": "collapsed: the scores are not finite, or all the same"}
-    state = "complete" if detector.finished(progress) else "stopped early"
-    return {"auroc": progress.auroc, "state": state, "history": list(progress.history)}
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from halu.cluster.resources import Resources
+from halu.cluster.tracking import Tracking
 from halu.config.experiment_file import PRESETS, as_list, bounded_copy, read_settings, with_absolute_paths
 from halu.config.overrides import apply_override, parse_override
 from halu.config.spaces import SweepConfig
@@ -64,6 +65,7 @@ class Experiment(BaseModel):
     """Also test each data set's finalists on the other data sets."""
     max_bad_share: float = Field(0.05, ge=0, le=1)
     resources: Resources = Resources()
+    tracking: Tracking = Tracking()
 
 
 def load_experiment(

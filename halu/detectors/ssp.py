@@ -50,6 +50,7 @@ PAPER = {
     "optimizer": "sgd",
     "learning_rate": 0.01,
     "standardise": False,
+    "epochs": 40,
 }
 
 

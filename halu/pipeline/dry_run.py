@@ -69,7 +69,7 @@ def _stages(
         memory = depth and model_info.weight_bytes(model.dtype, depth) + SMALL_BATCH * model_info.cache_bytes(
             model.dtype, tokens, depth
         )
-        trials = len(detector_plan.search.grid) + detector_plan.search.trials
+        trials = detector_plan.search.size
         rows.append(
             row(
                 f"sweep {detector_plan.kind.name} ({detector_plan.setup.when})",

@@ -104,9 +104,12 @@ def _sweep(run: RunRecord, collection: Collection, budget: int | None, number: i
         records[number] = replace(records[number], index=collection.index.save(cluster.store))
     sweeps = [Sweep.of(cluster.store, detector_plan, splits) for detector_plan in collection.detector_plans]
     shared, earlier = _shared_columns(collection, splits, budget), run.results
-    new = tuple(SweepRecord(**shared, **_name(sweep), folder=sweep.folder.location.name) for sweep in sweeps)
+    new = tuple(
+        SweepRecord(**shared, **_name(sweep), folder=sweep.folder.location.name, cache=sweep.folder.shared.name)
+        for sweep in sweeps
+    )
     run = _saved(cluster.store, replace(run, collections=tuple(records), sweeps=run.sweeps + new))
-    for _ in run_sweeps(cluster, sweeps):
+    for _ in run_sweeps(cluster, sweeps, collection.experiment):
         run = _saved(cluster.store, replace(run, results=earlier + _results(shared, collection, sweeps, splits)))
     test = Rows(splits.columns, splits.split.test)
     for sweep in (sweep for sweep in sweeps if sweep.kind.has_grid_table):

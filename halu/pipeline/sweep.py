@@ -12,6 +12,7 @@ from halu.cluster.train import train_on_ray
 from halu.cluster.training_plan import plan_training
 from halu.cluster.tunable import Search
 from halu.cluster.tune import fit_finalists, run_trials, send_by_value
+from halu.config.experiment import Experiment
 from halu.detectors.base import Collapsed, Detector, DetectorContext, Settings
 from halu.detectors.registry import code_digest, is_built_in
 from halu.errors import HaluError
@@ -45,11 +46,12 @@ class Sweep:
             "rows": splits.upstream_digest,
             "features": splits.columns.artifacts_holding(plan.needs),
             "version": [plan.kind.version(), code_digest(plan.kind)],
-            "search": asdict(plan.search),
             "layers": plan.setup.layers,
             "seed": plan.setup.seed,
         }
-        folder = SweepFolder(store.sweeps / fingerprinted_name(f"{plan.kind.name}-{plan.setup.when}", recipe))
+        name = f"{plan.kind.name}-{plan.setup.when}"
+        own = fingerprinted_name(name, recipe | {"search": asdict(plan.search)})
+        folder = SweepFolder(store.sweeps / own, store.sweeps / fingerprinted_name(f"{name}-cache", recipe))
         return Sweep(plan.kind, plan.setup, plan.search, splits, folder, plan.depth)
 
     @property
@@ -60,7 +62,7 @@ class Sweep:
     @property
     def has_choices(self) -> bool:
         """Whether there is more than one setting to try."""
-        return len(self.search.grid) + self.search.trials > 1
+        return self.search.size > 1
 
     def rows(self, side: str) -> Rows:
         return self.splits.rows(side)
@@ -70,10 +72,11 @@ class Sweep:
         return self.kind(self.setup, **settings)
 
     def best_settings(self) -> Settings:
-        """Return the settings of the best trial on the validation rows, with the final fit's changes."""
+        """Return the settings of the best trial inside the user's space, with the final fit's changes."""
         if not self.has_choices:
             return self.search.grid[0] | self.search.final
-        if not (trials := [trial for trial in self.folder.trials() if trial["auroc"] is not None]):
+        inside = [trial for trial in self.folder.trials() if self.search.admits(trial["settings"])]
+        if not (trials := [trial for trial in inside if trial["auroc"] is not None]):
             raise HaluError(f"Every fit of {self.title} collapsed. Check that the states vary between examples.")
         best = max(trials, key=lambda trial: (trial["auroc"], fingerprint(trial["settings"])))
         return best["settings"] | self.search.final
@@ -87,7 +90,7 @@ class Sweep:
                 raise Collapsed("every row got the same score")
         except Collapsed as error:
             return {"auroc": None, "state": f"collapsed: {error}"}
-        if self.kind.has_grid_table and settings in self.search.grid:
+        if self.kind.has_grid_table:
             test = self.rows("test")
             self.folder.write_grid_scores(settings, pa.table({"id": test.ids, "score": detector.score(test)}))
         return {"auroc": auroc(validation.labels, scores_N), "state": "complete"}
@@ -102,18 +105,25 @@ class Sweep:
         finalise(detector, validation_N, self.splits, self.folder if save else None, workers)
 
 
-def run_sweeps(cluster: Cluster, sweeps: Sequence[Sweep]) -> Iterator[None]:
+def run_sweeps(cluster: Cluster, sweeps: Sequence[Sweep], experiment: Experiment) -> Iterator[None]:
     """Give every sweep a finalist. Yield when the quick detectors are done, and after each that trains on the model."""
     todo = [sweep for sweep in sweeps if sweep.folder.finalist() is None]
+
+    def search(sweep: Sweep) -> None:
+        if sweep.has_choices:
+            training = plan_training(cluster, sweep, sweep.depth) if sweep.depth else None
+            callbacks = experiment.tracking.callbacks(experiment.name, sweep.folder.location.name)
+            run_trials(cluster, sweep, training, callbacks)
+
     for sweep in (sweep for sweep in todo if not is_built_in(sweep.kind)):
         send_by_value(sweep.kind)
     if quick := [sweep for sweep in todo if not sweep.depth]:
-        run_trials(cluster, [sweep for sweep in quick if sweep.has_choices], None)
+        for sweep in quick:
+            search(sweep)
         fit_finalists(cluster, quick)
     yield
     for sweep in (sweep for sweep in todo if sweep.depth):
-        if sweep.has_choices:
-            run_trials(cluster, [sweep], plan_training(cluster, sweep, sweep.depth))
+        search(sweep)
         settings = sweep.best_settings()
         training = plan_training(cluster, sweep, sweep.make(settings).depth)
         say(f"The final fit of {sweep.title} runs on Ray Train, on {training}.")

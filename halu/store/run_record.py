@@ -39,6 +39,8 @@ class SweepRecord:
     when: str
     folder: str
     labels: str | None = None
+    cache: str | None = None
+    """The folder of the trials' outcomes, which it shares with other searches on the same rows."""
 
 
 @dataclass(frozen=True)

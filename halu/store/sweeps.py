@@ -17,6 +17,21 @@ class SweepFolder:
     """The stored trials and finalist of one detector's sweep. A file that another run wrote first is kept."""
 
     location: Location
+    cache: Location | None = None
+    """A folder for the work that does not depend on the search, which all searches on the same rows then share."""
+
+    @property
+    def shared(self) -> Location:
+        """The folder of the trials' outcomes, grid scores and training checkpoints."""
+        return self.cache or self.location
+
+    def cached_outcome(self, settings: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the furthest that any search has taken a trial with these settings, or None if none has tried them."""
+        return read_record(self.shared / "outcomes" / f"{fingerprint(settings)}.json")
+
+    def cache_outcome(self, settings: dict[str, Any], outcome: dict[str, Any]) -> None:
+        """Store a trial's outcome so far, in place of any earlier one."""
+        (self.shared / "outcomes" / f"{fingerprint(settings)}.json").write(encode_record(outcome))
 
     def trials(self) -> list[dict[str, Any]]:
         """Return the finished trials in order, each with its `number`, `settings`, validation `auroc` and `state`."""
@@ -75,4 +90,4 @@ class SweepFolder:
         return self.location / "transfer" / f"{upstream_digest}.parquet"
 
     def _grid_file(self, settings: dict[str, Any]) -> Location:
-        return self.location / "grid" / f"{fingerprint(settings)}.parquet"
+        return self.shared / "grid" / f"{fingerprint(settings)}.parquet"

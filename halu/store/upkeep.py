@@ -92,7 +92,8 @@ def _survey(store: Store) -> tuple[list[Entry], list[RunRecord]]:
 def _names_used(run: RunRecord) -> list[str | None]:
     """Return the names of the artifacts, indexes, sweeps and downloads that a run uses."""
     names = [name for collection in run.collections for name in (*collection.artifacts.values(), collection.index)]
-    return names + [sweep.folder for sweep in run.sweeps] + [data["source"] for data in run.experiment["data"]]
+    names += [name for sweep in run.sweeps for name in (sweep.folder, sweep.cache)]
+    return names + [data["source"] for data in run.experiment["data"]]
 
 
 def _folder_entry(kind: str, folder: Location) -> Entry:
@@ -106,6 +107,8 @@ def _folder_entry(kind: str, folder: Location) -> Entry:
     elif kind == "sweep":
         trials = sum(name.startswith("trials/") for name in names)
         state = "complete" if "finalist.json" in names else f"{trials} trials so far"
+        if "-cache-" in folder.name:
+            state = f"{sum(name.startswith('outcomes/') for name in names)} trials cached"
     else:
         state = "format 1" if format1.PLAN in names else f"{sum(name.endswith('.parquet') for name in names)} segments"
     return Entry(kind, folder.name, state, files, folder=folder)

@@ -114,7 +114,9 @@ def test_a_new_threshold_and_a_new_tap_reuse_the_generations_and_gc_finds_the_le
     cli("gc", "--store", store, "--delete")
     assert written(store) == before
     listed = json.loads(cli("ls", "--store", store, "--format", "json"))
-    assert {row["state"] for row in listed if row["kind"] != "artifact"} == {"complete"}
+    assert {row["state"] for row in listed if row["kind"] != "artifact" and "-cache-" not in row["name"]} == {
+        "complete"
+    }
     assert all(row["used_by"] == ["captions"] for row in listed)
 
 

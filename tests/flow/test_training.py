@@ -152,5 +152,7 @@ def test_trials_that_do_not_fit_one_device_go_through_ray_train(checkpoint, ques
         "resources": {"max_workers": 1, "train_workers": 1, "zero": 3},
     }
     assert "ssp" in set(halu.run(experiment, tmp_path).detector)
-    assert list(halu.results("large", tmp_path, trials=True).query("detector == 'ssp'").state) == ["complete"] * 2
+    assert (
+        list(halu.results("large", tmp_path, trials=True).query("detector == 'ssp'").state) == ["capped at 2 steps"] * 2
+    )
     assert len(list(tmp_path.glob("sweeps/ssp*/training/*/checkpoint.pt"))) == 2

@@ -8,7 +8,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import boto3
@@ -62,6 +64,32 @@ def listening_hosts(process):
 def halu(*arguments, **options):
     """The command line, in a process of its own."""
     return subprocess.run([BIN / "halu", *map(str, arguments)], capture_output=True, text=True, check=False, **options)
+
+
+@contextlib.contextmanager
+def mock_server(respond):
+    """Yield the URL of a server on which `respond(method, path, headers, body)` gives status, headers and body."""
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def answer(self):
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, body = respond(self.command, self.path, self.headers, sent)
+            self.send_response_only(status)
+            for name, value in (headers | {"Content-Length": len(body), "Connection": "close"}).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 class Seaweed:

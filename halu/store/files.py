@@ -62,8 +62,8 @@ class Location:
 
     @property
     def filesystem(self) -> pyarrow.fs.FileSystem:
-        """The pyarrow file system that it lies on."""
-        return s3.filesystem() if self.on_s3 else pyarrow.fs.LocalFileSystem()
+        """The pyarrow file system that it lies on. It holds no credentials, so it may be kept and pickled."""
+        return pyarrow.fs.PyFileSystem(s3.RenewingHandler()) if self.on_s3 else pyarrow.fs.LocalFileSystem()
 
     def is_file(self) -> bool:
         """Return whether a file exists here."""
@@ -120,8 +120,7 @@ class Location:
     def delete(self) -> None:
         """Remove this file or folder, if it is there."""
         if self.on_s3:
-            with self._reporting("delete", s3.client().exceptions.ClientError):
-                s3.delete(self.path)
+            s3.delete(self.path)
             return
         with self._reporting("delete"):
             if self.is_folder() and not Path(self.path).is_symlink():
@@ -146,11 +145,11 @@ class Location:
         return sorted(entries, key=lambda entry: entry[0])
 
     @contextmanager
-    def _reporting(self, action: str, failure: type[Exception] = OSError) -> Iterator[None]:
+    def _reporting(self, action: str) -> Iterator[None]:
         """Turn a failure of the disk or of S3 into a HaluError."""
         try:
             yield
-        except failure as error:
+        except OSError as error:
             culprit = str(getattr(error, "filename", None) or self)
             cause = getattr(error, "strerror", None) or error
             where = "" if culprit == self.uri else f" ({_printable(culprit)})"

@@ -1,87 +1,111 @@
-"""What S3 needs beyond `pyarrow.fs`: conditional writes, and a check of access that names the cause."""
+"""This module holds what the store does on S3: reads, conditional writes, deletion, and a check of access."""
 
-import functools
 import uuid
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.fs
 
-from halu.errors import HaluError
-
-# Both clients back off exponentially, so these attempts outlast an outage of a few minutes.
-ATTEMPTS = 24
-
-CAUSES = {
-    "NoSuchBucket": "the bucket does not exist",
-    "AccessDenied": "these credentials have no permission",
-    "ExpiredToken": "the credentials have expired",
-    "InvalidToken": "the session token is not valid",
-    "InvalidAccessKeyId": "the access key is not known",
-    "SignatureDoesNotMatch": "the secret key is wrong",
-}
+from halu.store.s3_connection import connected
 
 
-@functools.cache
-def client(attempts: int = ATTEMPTS) -> Any:
-    """Return this process's boto3 client, which tries each request this many times."""
-    import boto3
-    from botocore.config import Config
-
-    retries = {"mode": "standard", "total_max_attempts": attempts}
-    config = Config(retries=retries, connect_timeout=10, max_pool_connections=32)
-    return boto3.Session().client("s3", config=config)
-
-
-@functools.cache
-def filesystem() -> pyarrow.fs.S3FileSystem:
-    """Return the pyarrow file system for reads, with the region and endpoint that boto3 resolves for writes."""
-    meta = client().meta
-    return pyarrow.fs.S3FileSystem(
-        region="us-east-1" if meta.region_name == "aws-global" else meta.region_name,
-        endpoint_override=None if meta.endpoint_url.endswith(".amazonaws.com") else meta.endpoint_url,
-        retry_strategy=pyarrow.fs.AwsStandardS3RetryStrategy(max_attempts=ATTEMPTS),
-    )
+def filesystem(path: str) -> pyarrow.fs.S3FileSystem:
+    """Return pyarrow's file system for this path's bucket, for use at once. To keep one, use `RenewingHandler`."""
+    with connected("reach", path) as connection:
+        return connection.filesystem(path.partition("/")[0])
 
 
 def put(path: str, content: bytes, replace: bool) -> bool:
     """Write an object, and return whether it was written. Unless `replace` is set, an existing object is kept."""
     bucket, _, key = path.partition("/")
-    try:
-        client().put_object(Bucket=bucket, Key=key, Body=content, **({} if replace else {"IfNoneMatch": "*"}))
-    except client().exceptions.ClientError as error:
-        code = error.response["Error"]["Code"]
-        if code == "ConditionalRequestConflict":
-            return put(path, content, replace)
-        if code == "PreconditionFailed":
-            return False
-        raise HaluError(f"cannot write s3://{path}: {CAUSES.get(code, error)}") from error
+    with connected("write", path) as connection:
+        client = connection.client()
+        try:
+            client.put_object(Bucket=bucket, Key=key, Body=content, **({} if replace else {"IfNoneMatch": "*"}))
+        except client.exceptions.ClientError as error:
+            code = error.response["Error"]["Code"]
+            if code == "ConditionalRequestConflict":
+                return put(path, content, replace)
+            if code == "PreconditionFailed":
+                return False
+            raise
     return True
 
 
 def delete(path: str) -> None:
     """Delete an object, and every object under it as a prefix."""
     bucket, _, key = path.partition("/")
-    for page in client().get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=f"{key}/"):
-        if keys := [{"Key": entry["Key"]} for entry in page.get("Contents", [])]:
-            client().delete_objects(Bucket=bucket, Delete={"Objects": keys})
-    client().delete_object(Bucket=bucket, Key=key)
+    with connected("delete", path) as connection:
+        client = connection.client()
+        for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=f"{key}/"):
+            if keys := [{"Key": entry["Key"]} for entry in page.get("Contents", [])]:
+                client.delete_objects(Bucket=bucket, Delete={"Objects": keys})
+        client.delete_object(Bucket=bucket, Key=key)
 
 
 def check_access(path: str, write: bool) -> None:
     """Try listing the prefix, and with `write` writing to it, so that missing rights are named before a model loads."""
-    from botocore.exceptions import BotoCoreError, ClientError
-
     bucket, _, prefix = f"{path}/".partition("/")
-    action = "list"
-    try:
-        quick = client(attempts=2)
+    with connected("list", path) as connection:
+        quick = connection.client(attempts=2)
         quick.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=1)
-        if write:
-            action, key = "write to", f"{prefix}.access-{uuid.uuid4().hex}"
+    if write:
+        with connected("write to", path):
+            key = f"{prefix}.access-{uuid.uuid4().hex}"
             quick.put_object(Bucket=bucket, Key=key, Body=b"")
             quick.delete_object(Bucket=bucket, Key=key)
-    except ClientError as error:
-        cause = CAUSES.get(error.response["Error"]["Code"], error)
-        raise HaluError(f"cannot {action} s3://{path}: {cause}") from error
-    except BotoCoreError as error:
-        raise HaluError(f"cannot {action} s3://{path}: {error}") from error
+
+
+class RenewingHandler(pyarrow.fs.FileSystemHandler):
+    """This handler of a `pyarrow.fs.PyFileSystem` passes each call to `filesystem`, and so holds no credentials.
+
+    Ray keeps a run's file system for hours, sends it to workers, and pickles it into the store.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RenewingHandler)
+
+    def get_type_name(self) -> str:
+        return "s3"
+
+    def normalize_path(self, path: str) -> str:
+        return path
+
+    def get_file_info(self, paths: list[str]) -> list[pyarrow.fs.FileInfo]:
+        return [filesystem(path).get_file_info(path) for path in paths]
+
+    def get_file_info_selector(self, selector: pyarrow.fs.FileSelector) -> list[pyarrow.fs.FileInfo]:
+        return filesystem(selector.base_dir).get_file_info(selector)
+
+    def create_dir(self, path: str, recursive: bool) -> None:
+        filesystem(path).create_dir(path, recursive=recursive)
+
+    def delete_dir(self, path: str) -> None:
+        filesystem(path).delete_dir(path)
+
+    def delete_dir_contents(self, path: str, missing_dir_ok: bool = False) -> None:
+        filesystem(path).delete_dir_contents(path, missing_dir_ok=missing_dir_ok)
+
+    def delete_root_dir_contents(self) -> None:
+        raise NotImplementedError("The root of S3 holds every bucket, and cannot be emptied.")
+
+    def delete_file(self, path: str) -> None:
+        filesystem(path).delete_file(path)
+
+    def move(self, src: str, dest: str) -> None:
+        filesystem(dest).move(src, dest)
+
+    def copy_file(self, src: str, dest: str) -> None:
+        filesystem(dest).copy_file(src, dest)
+
+    def open_input_stream(self, path: str) -> pa.NativeFile:
+        return filesystem(path).open_input_stream(path, compression=None)
+
+    def open_input_file(self, path: str) -> pa.NativeFile:
+        return filesystem(path).open_input_file(path)
+
+    def open_output_stream(self, path: str, metadata: Any) -> pa.NativeFile:
+        return filesystem(path).open_output_stream(path, compression=None, metadata=metadata)
+
+    def open_append_stream(self, path: str, metadata: Any) -> pa.NativeFile:
+        return filesystem(path).open_append_stream(path, compression=None, metadata=metadata)

@@ -14,7 +14,6 @@ from hypothesis.extra.numpy import arrays
 
 from halu.errors import HaluError
 from halu.features.columns import VECTOR
-from halu.store import s3
 from halu.store.artifact import RECIPE
 from halu.store.files import locate
 from halu.store.index import ExampleIndex
@@ -22,6 +21,7 @@ from halu.store.keys import input_key, output_key
 from halu.store.parquet import to_arrays, to_parquet, to_table
 from halu.store.records import fingerprint
 from halu.store.rows import Rows, StoredColumns
+from halu.store.s3_connection import connection
 from halu.store.store import Store
 from halu.store.writer import SegmentWriter
 from tests.servers import wait_for
@@ -174,17 +174,17 @@ def test_access_is_checked_by_name(seaweed, monkeypatch):
     with pytest.raises(HaluError, match="the bucket does not exist"):
         Store.open("s3://no-such-bucket/x")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    s3.client.cache_clear()
+    connection.cache_clear()
     with pytest.raises(HaluError, match="the secret key is wrong"):
         Store.open("s3://halu/x")
-    s3.client.cache_clear()
+    connection.cache_clear()
 
 
 @pytest.mark.parametrize(("code", "cause"), [("ExpiredToken", "have expired"), ("AccessDenied", "no permission")])
 def test_refusals_that_only_aws_gives_are_named(seaweed, code, cause):
     from botocore.stub import Stubber
 
-    with Stubber(s3.client(attempts=2)) as aws, pytest.raises(HaluError, match=f"cannot write to .*{cause}"):
+    with Stubber(connection().client(attempts=2)) as aws, pytest.raises(HaluError, match=f"cannot write to .*{cause}"):
         aws.add_response("list_objects_v2", {})
         aws.add_client_error("put_object", code)
         Store.open("s3://halu/x", write=True)

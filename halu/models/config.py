@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from halu.errors import HaluError
+from halu.models.hub_errors import hub_error
 from halu.store.records import without_defaults
 from halu.tasks import Task, find_task
 
@@ -102,11 +102,7 @@ def checkpoint_folder(config: ModelConfig) -> Path:
     try:
         return Path(hf_hub_download(config.name, "config.json", revision=config.revision)).parent
     except Exception as error:
-        cause = str(error).strip().splitlines()[0]
-        raise HaluError(
-            f"The model {config.name} is not a folder, and the hub did not give it. "
-            f"Check its name and your access to the hub. The cause is: {cause}"
-        ) from error
+        raise hub_error(config.name, config.revision, error) from error
 
 
 def _affects_outputs(path: Path) -> bool:

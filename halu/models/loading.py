@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from halu.errors import HaluError
-from halu.models.config import ModelConfig
+from halu.models.config import ModelConfig, checkpoint_folder
 from halu.models.families import family_of
 from halu.models.model import Model
 
@@ -20,6 +20,8 @@ def read_config(config: ModelConfig) -> Any:
             raise HaluError(
                 f"{config.name} needs to run code of its own. To allow that, set model.trust_remote_code=true."
             ) from error
+        # If the hub is the cause, this raises an error that says why.
+        checkpoint_folder(config)
         raise HaluError(f"halu cannot read the model {config.name}. Check model.name. The cause is: {error}") from error
 
 

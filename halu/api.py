@@ -43,7 +43,8 @@ def run(
 def results(name: str, store: Path | None = None, trials: bool = False, grid: bool = False) -> "pd.DataFrame":
     """Return a run's leaderboard, or with `trials` every trial, or with `grid` HALP's layer-by-tap grid.
 
-    Raises HaluError if the run failed or stopped before it had any such results.
+    With `seeds`, each row has a `seed`. The rows of the mean come first: their `seed` is missing, and columns such as
+    `auroc_sd` hold the spread. Raises HaluError if the run failed or stopped before it had any such results.
     """
     import pandas as pd
 

@@ -51,6 +51,13 @@ def test_changes_reach_every_entry_of_a_list_or_one(monkeypatch):
     )
 
 
+def test_seeds_take_the_place_of_seed_until_a_change_names_one_seed(tmp_path):
+    file = saved(tmp_path, "model: m\ndata: t.csv\nseed: 7\nseeds: [2, 0]")
+    assert load_experiment(file).all_seeds == load_experiment(file, ["data.seed=1"]).all_seeds == [2, 0]
+    assert load_experiment(file, ["seed=5"]).all_seeds == [5]
+    assert load_experiment(file, ["seeds=null"]).all_seeds == [7]
+
+
 def test_columns_are_set_by_the_name_as_typed(tmp_path):
     file = saved(tmp_path, "model: m\ndata: {path: t.csv, columns: {id: 2024}}")
     changes = ["data.columns.output=no", "data.0.columns.hallucinated=Bad: y/n", "data.columns.context=null"]
@@ -70,6 +77,10 @@ def test_columns_are_set_by_the_name_as_typed(tmp_path):
         ("name=../x", "name: String should match"),
         ("split.test=2", "between 0 and 1"),
         ("seed", "KEY=VALUE"),
+        ("seeds=[1, 2, 1]", "hold one twice"),
+        ("seeds=[]", "seeds: List should have at least 1 item"),
+        ("seeds=[0, -1]", "seeds: Input should be greater than or equal to 0"),
+        ("seeds=3", "seeds: Input should be a valid list"),
     ],
 )
 def test_a_bad_setting_is_named(change, message):

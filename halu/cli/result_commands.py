@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from halu.cli.options import add_command
-from halu.cli.output import check_printable, print_notice, print_rows
+from halu.cli.output import check_printable, print_notice, print_results, print_tables
 from halu.errors import HaluError
 
 
@@ -46,14 +46,11 @@ def _results(options: Any) -> None:
     elif latest.state != "complete":
         print_notice(f"These are the last finished results. --latest shows a later attempt ({latest.state}).")
     if not options.paper:
-        print_rows(rows, options.format)
+        print_results(run, rows, options.format, options.trials)
         return
     if options.format not in READING_FORMATS:
         raise HaluError("--paper needs the format table, markdown or latex. For the numbers in a file, use --grid.")
-    for title, rows in paper_tables(run).items():
-        print(f"{'% ' * (options.format == 'latex')}{title}\n", flush=True)
-        print_rows(rows, options.format)
-        print(flush=True)
+    print_tables(paper_tables(run), options.format)
 
 
 def _table(options: Any) -> None:

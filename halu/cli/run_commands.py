@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from halu.cli.options import add_command
-from halu.cli.output import print_rows
+from halu.cli.output import print_results, print_rows
 
 
 def add_commands(commands: Any) -> None:
@@ -44,4 +44,5 @@ def _run(options: Any) -> None:
             summary_rows(run_experiment(experiment, store, collect_only=True, verbose=options.verbose)), options.format
         )
     else:
-        print_rows(result_rows(store, run_experiment(experiment, store, verbose=options.verbose)), options.format)
+        run = run_experiment(experiment, store, verbose=options.verbose)
+        print_results(run, result_rows(store, run), options.format)

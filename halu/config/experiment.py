@@ -7,7 +7,7 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
 from halu.cluster.resources import Resources
 from halu.cluster.tracking import Tracking
@@ -61,11 +61,25 @@ class Experiment(BaseModel):
     """Optuna's trials for every detector whose `sweep` does not say."""
     split: SplitConfig = SplitConfig()
     seed: int = Field(0, ge=0)
+    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    """Several seeds in place of `seed`. Every detector is swept once for each, and the results give their mean."""
     transfer: bool = False
     """Also test each data set's finalists on the other data sets."""
     max_bad_share: float = Field(0.05, ge=0, le=1)
     resources: Resources = Resources()
     tracking: Tracking = Tracking()
+
+    @field_validator("seeds")
+    @classmethod
+    def _check_distinct(cls, seeds: list[int] | None) -> list[int] | None:
+        if seeds and len(set(seeds)) < len(seeds):
+            raise HaluError(f"The seeds {seeds} hold one twice, which would understate the spread. List each once.")
+        return seeds
+
+    @property
+    def all_seeds(self) -> list[int]:
+        """The seeds to sweep with, which are `seeds` or else `seed` alone. The first one's detector is exported."""
+        return self.seeds or [self.seed]
 
 
 def load_experiment(

@@ -7,6 +7,8 @@ from halu.errors import HaluError
 
 # These are taken as typed: a prompt may hold colons and braces, and a revision may be all digits.
 TEXT_KEYS = ("name", "prompt", "reply_start", "revision", "path", "images")
+REPLACES = {"path": "source", "source": "path", "seed": "seeds"}
+"""An override of one of these keys removes the other, which would otherwise clash with it or hide it."""
 
 
 def parse_override(change: str) -> tuple[str, Any]:
@@ -30,8 +32,8 @@ def apply_override(settings: dict[str, Any], key: str, value: Any) -> None:
         head, rest = "trials", ""
     if not rest:
         settings[head] = value
-        if head in ("path", "source") and value is not None:
-            settings.pop("source" if head == "path" else "path", None)
+        if head in REPLACES and value is not None:
+            settings.pop(REPLACES[head], None)
         return
     inner = settings[head] = long_form(head, settings.get(head) or {})
     targets = as_list(inner)

@@ -28,6 +28,10 @@ class DetectorPlan:
     setup: DetectorContext
     search: Search
 
+    def with_seed(self, seed: int) -> "DetectorPlan":
+        """Return the same plan with another seed for its draws and its fits."""
+        return replace(self, setup=replace(self.setup, seed=seed))
+
     @functools.cached_property
     def boundary_configs(self) -> list[Detector]:
         """A few instances that between them need every column and layer that any trial will."""
@@ -80,9 +84,8 @@ def required_features(
     for group in groups:
         columns.check_group(group, model_info)
     prompting = prompting_for(experiment, model, model_info)
-    setup = DetectorContext(
-        model, prompting, model_info, layers, "after", labeller.span_kind, labeller.synonyms, experiment.seed
-    )
+    seed = experiment.all_seeds[0]
+    setup = DetectorContext(model, prompting, model_info, layers, "after", labeller.span_kind, labeller.synonyms, seed)
     plans = _detector_plans(experiment, setup, bool(cluster.gpus_per_worker))
     needs = {column for plan in plans for column in plan.needs}
     groups |= {group for group in map(columns.group_of, needs) if group}

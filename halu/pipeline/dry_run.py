@@ -69,13 +69,13 @@ def _stages(
         memory = depth and model_info.weight_bytes(model.dtype, depth) + SMALL_BATCH * model_info.cache_bytes(
             model.dtype, tokens, depth
         )
-        trials = detector_plan.search.size
+        trials, seeds = detector_plan.search.size, len(experiment.all_seeds)
         rows.append(
             row(
                 f"sweep {detector_plan.kind.name} ({detector_plan.setup.when})",
                 None,
                 memory or None,
-                f"trials: {trials}",
+                f"trials: {trials}" + f" for each of {seeds} seeds" * (seeds > 1),
             )
         )
     return rows

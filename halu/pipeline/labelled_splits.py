@@ -28,15 +28,19 @@ class LabelledSplits:
         return Rows(self.columns, getattr(self.split, side), labelled=side in ("train", "validation"))
 
 
-def labelled_splits(collection: Collection, budget: int | None) -> LabelledSplits:
-    """Split the labelled examples, with at most `budget` training rows. Raises HaluError if a side is unusable."""
+def labelled_splits(collection: Collection, budget: int | None, seed: int | None = None) -> LabelledSplits:
+    """Split the labelled examples, with at most `budget` training rows. Raises HaluError if a side is unusable.
+
+    `seed` is by default the experiment's first.
+    """
     experiment, labels, examples = collection.experiment, collection.labels(), collection.index.examples
     columns = (examples["id"].to_pylist(), examples["group"].to_pylist(), collection.label_keys.to_pylist())
     labelled = {id: (group, key, labels[id]) for id, group, key in zip(*columns, strict=True) if id in labels}
-    sides = split({id: group for id, (group, _, _) in labelled.items()}, experiment.split, experiment.seed, budget)
+    seed = experiment.all_seeds[0] if seed is None else seed
+    sides = split({id: group for id, (group, _, _) in labelled.items()}, experiment.split, seed, budget)
     for side in ("train", "validation"):
         own = {id: labels[id] for id in getattr(sides, side)}
-        check_both_classes(collection, own, f"the {side} rows of {collection.title}", ", or change split.*")
+        check_both_classes(collection, own, f"the {side} rows of {_title(collection, seed)}", ", or change split.*")
     if not sides.test:
         check_both_classes(collection, {}, f"the test rows of {collection.title}", ", or raise split.test")
     digest = fingerprint([collection.artifacts["labels"].name, labelled, asdict(sides)])
@@ -48,7 +52,13 @@ def check_split_sizes(collection: Collection) -> None:
     """Refuse, before the model runs, a split that would leave too few rows on a side."""
     examples, experiment = collection.index.examples.filter(collection.good_N), collection.experiment
     groups = dict(zip(examples["id"].to_pylist(), examples["group"].to_pylist(), strict=True))
-    check_sizes(groups, experiment.split, experiment.seed, collection.title)
+    for seed in experiment.all_seeds:
+        check_sizes(groups, experiment.split, seed, _title(collection, seed))
+
+
+def _title(collection: Collection, seed: int) -> str:
+    """Return what a message calls one seed's split of a collection."""
+    return f"{collection.title} with seed {seed}" if collection.experiment.seeds else collection.title
 
 
 def check_both_classes(collection: Collection, labels: dict[str, bool], where: str, remedy: str = "") -> None:

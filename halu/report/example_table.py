@@ -17,7 +17,7 @@ def example_table(store: Store, run: RunRecord, taps: Sequence[str] = ()) -> pa.
     """Return a row per example: `id`, `group`, `split`, `output`, `hallucinated`, and the stored columns `taps`.
 
     A value is null where an example is bad or has no label. A run of several models or data sets also gets the
-    columns `model` and `data`.
+    columns `model` and `data`. With `seeds`, `split` is the first seed's, and a later seed N has `split_seed_N`.
     """
     if run.state == "collecting":
         raise HaluError(f'Run "{run.name}" stopped before its outputs were labelled. Run it again to finish it.')
@@ -34,10 +34,12 @@ def _collection_table(store: Store, run: RunRecord, collection: CollectionRecord
     """Return the part of `example_table` for one model on one data set."""
     index, settings = load_index(store, collection), run.experiment["split"]
     shares = SplitConfig(settings["test"], settings["calibration"], settings["validation"])
+    groups = index.examples["group"].to_pylist()
+    seeds = {"split": run.experiment["seed"]} | {f"split_seed_{seed}": seed for seed in run.seeds[1:]}
     columns = {
         "id": index.examples["id"],
         "group": index.examples["group"],
-        "split": [side_of(group, shares, run.experiment["seed"]) for group in index.examples["group"].to_pylist()],
+        **{name: [side_of(group, shares, seed) for group in groups] for name, seed in seeds.items()},
         "output": index.pointers["generations"].values("text"),
         "hallucinated": index.pointers["labels"].values("hallucinated"),
     }

@@ -23,7 +23,8 @@ Row = dict[str, Any]
 class Findings:
     """The findings of a run for one model on one data set.
 
-    `results`, `grid` and `sweeps` are those of the largest label budget that has results.
+    `results`, `grid` and `sweeps` are those of the largest label budget that has results. In a run with `seeds`,
+    all but `means` and `by_seed` are the first seed's.
     """
 
     store: Store
@@ -52,6 +53,24 @@ class Findings:
     def results(self) -> Table:
         """The leaderboard's rows for the detectors that were trained on this data set."""
         return self._at_largest_budget(self._trained_here("results"))
+
+    @cached_property
+    def means(self) -> dict[int | None, Table]:
+        """The mean results over the seeds for each label budget, the largest first. It is empty without a mean."""
+        rows = self._trained_here("mean_results")
+        budgets = reversed(self.by_budget) if rows else ()
+        return {budget: [row for row in rows if row["train_labels"] == budget] for budget in budgets}
+
+    @property
+    def by_seed(self) -> dict[int, Table]:
+        """The results of each of the run's `seeds` that has any, at the largest label budget."""
+        rows = self._at_largest_budget([row for row in self.run.results if self._is_here(row, "data", "trained_on")])
+        return {seed: own for seed in self.run.seeds if (own := [row for row in rows if row["seed"] == seed])}
+
+    def mean_of(self, result: Row) -> Row | None:
+        """Return the mean over the seeds of one of `results` or `transfers`, or None if the run has no means."""
+        means = self._at_largest_budget(self._tested_here("mean_results"))
+        return next((m for m in means if same_detector(m, result) and m["trained_on"] == result["trained_on"]), None)
 
     @cached_property
     def grid(self) -> Table:
@@ -115,9 +134,14 @@ class Findings:
         return SweepFolder(self.store.sweeps / sweep["folder"])
 
     def _tested_here(self, table: str) -> Table:
-        """Return the rows of the run's `results`, `grid` or `sweeps` that are about this model and data set."""
-        rows = map(vars, self.run.sweeps) if table == "sweeps" else getattr(self.run, table)
-        return [row for row in rows if (row["model"], row["data"]) == (self.collection.model, self.collection.data)]
+        """Return the rows of a table of the run, such as `results` or `sweeps`, that are about this model and data."""
+        run = self.run.first_seed()
+        rows = map(vars, run.sweeps) if table == "sweeps" else getattr(run, table)
+        return [row for row in rows if self._is_here(row, "data")]
+
+    def _is_here(self, row: Row, *data_columns: str) -> bool:
+        """Tell whether a row is about this model, and names this data set in each of `data_columns`."""
+        return row["model"] == self.collection.model and all(row[c] == self.collection.data for c in data_columns)
 
     def _trained_here(self, table: str) -> Table:
         """Return the rows of `_tested_here` whose detector also learned from this data set."""

@@ -30,6 +30,7 @@ LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "±": r"$\pm$",
 }
 # A streamed table's widths are set by its first rows, and later ones may be longer.
 LEAST_WIDTH, MOST_WIDTH = 7, 80
@@ -46,6 +47,15 @@ def render(rows: Table, format: str) -> bytes:
     if format == "csv":
         return _csv([rows[0], *(row.values() for row in rows)] if rows else []).encode()
     return (_for_reading(rows, format) + "\n").encode() if rows else b""
+
+
+def render_titled(tables: dict[str, Table], format: str) -> bytes:
+    """Return tables in one of `READING_FORMATS`, each under its title if it has one. In LaTeX a title is a comment."""
+    parts = []
+    for title, rows in tables.items():
+        heading = f"% {_escape(title, 'table')}" if format == "latex" else _escape(title, format)
+        parts.append(f"{heading}\n\n".encode() * bool(title) + render(rows, format))
+    return b"\n".join(parts)
 
 
 def render_arrow(table: "pa.Table", format: str) -> bytes:
@@ -86,11 +96,15 @@ def streaming(file: BinaryIO, schema: "pa.Schema", format: str) -> Iterator[Call
 
 
 def figure(row: dict[str, Any], column: str) -> str:
-    """Return one cell as text for reading, such as `0.712 [0.650, 0.771]` where the row has an interval for it."""
+    """Return one cell as text for reading, such as `0.712 [0.650, 0.771]` where the row has an interval for it.
+
+    A mean over seeds also shows its spread: `0.712 ± 0.020 [0.650, 0.771]`.
+    """
     value = row.get(column)
     if row.get(f"{column}_low") is not None:
         digits = 4 if column.endswith("mse") else 3
-        return f"{value:.{digits}f} [{row[f'{column}_low']:.{digits}f}, {row[f'{column}_high']:.{digits}f}]"
+        spread = "" if (sd := row.get(f"{column}_sd")) is None else f" ± {sd:.{digits}f}"
+        return f"{value:.{digits}f}{spread} [{row[f'{column}_low']:.{digits}f}, {row[f'{column}_high']:.{digits}f}]"
     if isinstance(value, float):
         return f"{value:.3g}" if abs(value) < 0.01 else f"{value:.3f}" if abs(value) < 10 else f"{value:.0f}"
     if isinstance(value, bytes):
@@ -122,7 +136,8 @@ def _for_reading(rows: Table, format: str) -> str:
     """Lay out a table for people. Empty columns are dropped, and what all rows share goes into a caption."""
     from tabulate import tabulate
 
-    columns = [c for c in rows[0] if not c.endswith(("_low", "_high")) and c not in ONLY_IN_FILES]
+    beside_a_figure = {f"{c}_{end}" for c in rows[0] if f"{c}_low" in rows[0] for end in ("low", "high", "sd")}
+    columns = [c for c in rows[0] if c not in beside_a_figure and c not in ONLY_IN_FILES]
     cells = {column: [figure(row, column) for row in rows] for column in columns}
     remarks = []
     if "winner" in rows[0]:

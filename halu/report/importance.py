@@ -7,6 +7,7 @@ no random numbers, and it allows for settings that apply to only some trials.
 import warnings
 from typing import Any
 
+from halu.evaluation.trial_states import is_pruned
 from halu.report.results import Table
 
 MIN_TRIALS = 8
@@ -17,8 +18,9 @@ BEST_SHARE = 0.25
 def importance(trials: Table) -> dict[str, float]:
     """Return each setting's importance, the largest first. The importances add up to 1.
 
-    A setting is left out unless it varied and applied to `MIN_TRIALS` finished trials. The result is empty if that
-    leaves no setting, or if no trials stand out as the best.
+    A setting is left out unless it varied and applied to `MIN_TRIALS` scored trials. The result is empty if that
+    leaves no setting, or if no trials stand out as the best. A pruned trial ranks below every finished one: its AUROC
+    is from a shorter training, and leaving it out would hide which settings do badly.
     """
     trials = [trial for trial in trials if trial["auroc"] is not None]
     levels = {}
@@ -65,7 +67,8 @@ def _ped_anova(trials: Table, levels: dict[str, list[Any]]) -> dict[str, float]:
         settings = trial["settings"]
         places = {name: levels[name].index(settings[name]) for name in levels if settings.get(name) is not None}
         applied: dict[str, Any] = {name: distributions[name] for name in places}
-        study.add_trial(optuna.trial.create_trial(params=places, distributions=applied, value=trial["auroc"]))
+        value = trial["auroc"] - 1 if is_pruned(trial) else trial["auroc"]
+        study.add_trial(optuna.trial.create_trial(params=places, distributions=applied, value=value))
     # Optuna warns where ties make every trial one of the best. Each importance is then 0, which the caller handles.
     with warnings.catch_warnings(action="ignore"):
         evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=BEST_SHARE)

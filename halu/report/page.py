@@ -4,12 +4,14 @@ import base64
 import hashlib
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from halu.evaluation.trial_states import capped_at, is_pruned
 from halu.report.chart import styled
 from halu.report.figures import charts_of
 from halu.report.findings import Findings, Row, detector_title, findings_of, same_detector
@@ -69,34 +71,46 @@ def _sweep_rows(findings: Findings) -> Table:
     rows = []
     for sweep in findings.sweeps:
         trials = sweep["trials"]
-        scores = [trial["auroc"] for trial in trials if trial["auroc"] is not None]
+        scores = [trial["auroc"] for trial in trials if trial["auroc"] is not None and not is_pruned(trial)]
         result = next((row for row in findings.results if same_detector(row, sweep)), None)
         if result and len(trials) > 1 and scores:
             chosen = json.loads(result["settings"])
             varied = {k: v for k, v in chosen.items() if any(t["settings"].get(k, v) != v for t in trials)}
             shares = [f"{name} {share:.0%}" for name, share in importance(trials).items() if share >= 0.005]
-            failed = f", {len(trials) - len(scores)} failed" if len(scores) < len(trials) else ""
             rows.append(
                 {
                     "Detector": detector_title(sweep),
-                    "Trials": f"{len(trials)}{failed}",
+                    "Trials": _count_trials(trials),
                     "Validation AUROC": f"{min(scores):.3f} to {max(scores):.3f}",
                     "Chosen": ", ".join(f"{k}={_format_setting(v)}" for k, v in varied.items() if v is not None),
                     "Mattered most": ", ".join(shares[:3])
-                    or ("none" if len(scores) >= MIN_TRIALS else "too few trials"),
+                    or (
+                        "none"
+                        if sum(trial["auroc"] is not None for trial in trials) >= MIN_TRIALS
+                        else "too few trials"
+                    ),
                 }
             )
     return rows
 
 
+def _count_trials(trials: Table) -> str:
+    """Count a sweep's trials and those that ended early, as in `12, 3 pruned, 9 capped at 100 steps`."""
+    early = Counter(
+        trial["state"] if is_pruned(trial) or capped_at([trial]) else "failed" if trial["auroc"] is None else None
+        for trial in trials
+    )
+    return ", ".join([str(len(trials)), *(f"{count} {state}" for state, count in early.items() if state)])
+
+
 def _transfer_rows(findings: Findings) -> Table:
-    """Return each detector's test AUROC, with a column for each data set that it was trained on."""
+    """Return each detector's test AUROC, or its mean over the seeds, by the data set that it was trained on."""
     transfers = findings.transfers
     sources = {row["trained_on"]: "" for row in findings.results + transfers}
     table: dict[str, Row] = {}
     for row in findings.results + transfers if transfers else ():
         cells = table.setdefault(detector_title(row), dict(sources))
-        cells[row["trained_on"]] = figure(row, "auroc") or "–"
+        cells[row["trained_on"]] = figure(findings.mean_of(row) or row, "auroc") or "–"
     return [{"Detector": name} | {f"Trained on {k}": v for k, v in cells.items()} for name, cells in table.items()]
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from halu.errors import HaluError
+from halu.evaluation.trial_states import trials_or_only_fit
 from halu.store.run_record import RunRecord
 from halu.store.store import Store
 from halu.store.sweeps import SweepFolder
@@ -13,9 +14,11 @@ Table = list[dict[str, Any]]
 def result_rows(store: Store, run: RunRecord, trials: bool = False, grid: bool = False) -> Table:
     """Return the run's leaderboard, or else every trial, or else HALP's layer-by-tap grid.
 
-    Raises HaluError if the run is unfinished and has no such rows yet.
+    With several seeds, the rows of their mean come first, and have None as their `seed`. Raises HaluError if the run is
+    unfinished and has no such rows yet.
     """
-    rows = rectangular(trial_rows(store, run) if trials else list(run.grid if grid else run.results))
+    figures = run.mean_grid + run.grid if grid else run.mean_results + run.results
+    rows = rectangular(trial_rows(store, run) if trials else list(figures))
     if rows or run.state == "complete":
         return rows
     name = f'Run "{run.name}"'
@@ -37,12 +40,10 @@ def trial_rows(store: Store, run: RunRecord) -> Table:
     """Return a row for each trial of each sweep. A detector with nothing to sweep has its one fit as its trial."""
     rows = []
     for sweep in run.sweeps:
-        folder = SweepFolder(store.sweeps / sweep.folder)
-        trials = folder.trials()
-        if not trials and (only := folder.finalist()):
-            trials = [only | {"number": 0, "auroc": only["validation_auroc"], "state": "complete"}]
+        folder = SweepFolder(store.sweeps / sweep.folder, store.sweeps / (sweep.cache or sweep.folder))
         place = {key: getattr(sweep, key) for key in ("model", "data", "labels", "train_labels", "detector", "when")}
-        for trial in trials:
+        place |= {"seed": sweep.seed} if run.seeds else {}
+        for trial in trials_or_only_fit(folder):
             outcome = {"trial": trial["number"], "state": trial["state"], "validation_auroc": trial["auroc"]}
             rows.append(place | outcome | {"seconds": trial.get("seconds")} | trial["settings"])
     return rows

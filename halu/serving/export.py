@@ -9,6 +9,7 @@ from halu.errors import HaluError
 from halu.evaluation.promises import Promise
 from halu.evaluation.selection import Finalist, recommend
 from halu.evaluation.thresholds import choose_threshold
+from halu.progress import say
 from halu.store.files import Location
 from halu.store.records import encode_record
 from halu.store.run_record import RunRecord
@@ -20,10 +21,10 @@ def export(store: Store, run: RunRecord, out: Location, promise: Promise | None,
     """Write the recommended detector to `out`, and return a row that describes it.
 
     `wanted` narrows the choice by `detector`, `when`, `model` and `data`. A detector that has not beaten chance is
-    refused, unless `detector` names it.
+    refused, unless `detector` names it. Of several `seeds`, the first gives the detector and its threshold.
     """
     wanted = {key: value for key, value in wanted.items() if value is not None}
-    finalists = _finalists(store, run, wanted)
+    finalists = _finalists(store, run.first_seed(), wanted)
     best = recommend([finalist for finalist, _ in finalists])
     finalist, folder = next(pair for pair in finalists if pair[0] is best.finalist)
     if not best.beats_chance and "detector" not in wanted:
@@ -38,9 +39,12 @@ def export(store: Store, run: RunRecord, out: Location, promise: Promise | None,
     (out / CARD).write(encode_record(card))
     test = finalist.scores.filter(pc.field("split") == "test")
     flagged_N, hallucinated_N = test["risk"].to_numpy() > card["threshold"], test["label"].to_numpy() == 1
+    if len(run.seeds) > 1:
+        say(f'This detector is from seed {run.seeds[0]}, the first of the {len(run.seeds)} seeds of "{run.name}".')
     return {
         "detector": finalist.detector,
         "when": finalist.when,
+        **({"seed": run.seeds[0]} if run.seeds else {}),
         **{key: card[key] for key in ("threshold", "promise", "labels")},
         "test_caught": f"{flagged_N[hallucinated_N].sum()} of {hallucinated_N.sum()}",
         "test_false_alarms": f"{flagged_N[~hallucinated_N].sum()} of {(~hallucinated_N).sum()}",

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from halu.errors import HaluError, suggestion
 from halu.progress import say
@@ -30,11 +30,11 @@ def write_run(store: Store, run: RunRecord) -> None:
     """Store the run's record. A finished run takes the place of its attempt, and of the same run finished earlier."""
     folder = store.runs / run.name
     if run.state != "complete":
-        (folder / ATTEMPT).write(encode_record(asdict(run)))
+        (folder / ATTEMPT).write(encode_record(run.to_json()))
         return
     if (earlier := _read(folder / FINISHED)) and not set(_folders(earlier)) <= set(_folders(run)):
         _keep_under_another_name(store, earlier)
-    (folder / FINISHED).write(encode_record(asdict(run)))
+    (folder / FINISHED).write(encode_record(run.to_json()))
     (folder / ATTEMPT).delete()
 
 

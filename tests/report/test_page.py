@@ -141,12 +141,12 @@ def sweep(store, run, examples, skills=SKILLS, budget=None):
             guesses = risk / 3 + random.normal(0, 0.08, len(ids))
             folder.write_grid_scores(settings, pa.table({"id": ids, "score": guesses}))
         run["sweeps"].append(place | name)
-        run["grid"] += [place | name | row for row in grid_rows(folder, test, test)]
+        run["grid"] += [place | name | cell.row for cell in grid_rows(folder, test, test)]
         chosen, validation = trials[-1] if trials else {}, 0.5 + (skill or 0) / 7
         record = {"files": "best", "settings": chosen, "validation_auroc": validation, "seconds_per_row": 0.05}
         folder.write_finalist(record, pa.table(scores))
         finalists.append(Finalist.load(detector, when, folder))
-    run["results"] += [place | row for row in leaderboard(finalists, test)]
+    run["results"] += [place | result.row for result in leaderboard(finalists, test)]
 
 
 def words(page):

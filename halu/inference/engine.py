@@ -1,5 +1,6 @@
 """This module turns requests into rows of text and taps, in batches that fit the device."""
 
+import functools
 import gc
 import itertools
 import math
@@ -20,6 +21,7 @@ from halu.inference.interfaces import Request, Row
 from halu.inference.memory import cache_budget_bytes, is_out_of_memory
 from halu.inference.prefetch import prefetch_map
 from halu.inference.prefill import Prefix
+from halu.inference.saved_prefixes import SavedPrefixes
 from halu.inference.shared_prefixes import prefill_all
 from halu.inference.slots import OwnCaches, Slots
 from halu.models.config import Prompting
@@ -47,6 +49,8 @@ class Engine:
         self.slots: Slots | OwnCaches | None = None
         self.max_rows_in_flight: int | None = None
         """A further limit on the decoding batch, which bounds the work that a kill can lose."""
+        self.saved_prefixes: SavedPrefixes | None = None
+        """Where `generate_outputs` saves its prefixes, if a kill must not lose them."""
 
     def answer(self, requests: Sequence[Request], groups: Collection[str] = ()) -> list[Row]:
         """Return rows for the requests without an output, by generating, and then for the others, by reading."""
@@ -65,7 +69,8 @@ class Engine:
         """Decode greedily, and yield each row as it finishes, with the tap groups from the same pass."""
 
         def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
-            prefixes = self.prefill(prompts, groups)
+            prefill, saved = functools.partial(self.prefill, groups=groups), self.saved_prefixes
+            prefixes = saved.read_or_prefill(prompts, prefill) if saved else prefill(prompts)
             return self.continue_from(prefixes, groups, requests)
 
         return self.stream(requests, work)

@@ -1,6 +1,7 @@
 """The stages that run the model: generating outputs with their taps, and reading taps that stored outputs lack."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,11 +12,14 @@ from halu.pipeline.generation_spec import GenerationSpec, stored_requests
 from halu.pipeline.label import LabelWorker, label_key
 from halu.pipeline.stage import IN_FLIGHT_SECONDS, MAX_LOST_SECONDS, TASK_SECONDS, StageWorker
 from halu.store.artifact import Artifact
+from halu.store.files import Location
 from halu.store.index import ExampleIndex
-from halu.store.keys import output_key
+from halu.store.keys import content_key, output_key
 from halu.store.writer import SegmentWriter
 
 MAX_BATCHES_PER_TASK = 32
+# A smaller decoding batch spends most of each step reading the weights.
+EFFICIENT_BATCH = 32
 
 
 @dataclass
@@ -25,6 +29,9 @@ class ModelWorker(StageWorker):
     spec: GenerationSpec
     taps: dict[str, Artifact]
 
+    _slowness = 1.0
+    """How many times its estimate the last task took, which corrects the next estimate for this machine."""
+
     def pool(self, cluster: Cluster, tasks: int) -> Pool:
         self._pool = self.spec.pool(cluster, tasks)
         return self._pool
@@ -33,17 +40,28 @@ class ModelWorker(StageWorker):
         rows = TASK_SECONDS / self.spec.estimated_seconds(pool)
         return min(rows, MAX_BATCHES_PER_TASK * (self.spec.batch_size or rows))
 
+    def estimated_seconds(self, requests: Sequence[Request]) -> float:
+        """Estimate the time for one of these requests, from their lengths alone."""
+        characters = sum(len(text or "") for r in requests for text in (r.question, r.context, r.output))
+        return self.spec.estimated_seconds(self._pool, characters / len(requests))
+
     def timed(
-        self, requests: Sequence[Request], writer: SegmentWriter, run: Callable[[], Iterator[Row]]
+        self,
+        requests: Sequence[Request],
+        writer: SegmentWriter,
+        run: Callable[[], Iterator[Row]],
+        prefills_are_saved: bool = False,
     ) -> Iterator[Row]:
         """Yield the rows of `run` with their `seconds`, in batches so small that a kill loses little."""
-        engine = self.spec.engine
-        characters = sum(len(text or "") for r in requests for text in (r.question, r.context, r.output))
-        estimate = self.spec.estimated_seconds(self._pool, characters / len(requests))
-        # The estimate knows how long these inputs are, and the last task shows how far off it is on this machine.
-        seconds_per_row = estimate * getattr(self, "_slowness", 1.0)
-        engine.max_rows_in_flight = max(1, int(IN_FLIGHT_SECONDS / seconds_per_row))
-        in_flight = min(engine.max_rows_in_flight, engine.batch_size) * seconds_per_row
+        engine, estimate = self.spec.engine, self.estimated_seconds(requests)
+        seconds_at_risk = estimate * self._slowness
+        if prefills_are_saved:
+            # A task that beat its estimate may have shared its prefills, which says nothing of its decoding.
+            seconds_at_risk = self.spec.decoding_seconds(self._pool) * max(self._slowness, 1)
+        # The batches are of equal size, since a step over a few last rows costs nearly as much as a full one.
+        batches = math.ceil(len(requests) / max(1, int(IN_FLIGHT_SECONDS / seconds_at_risk)))
+        engine.max_rows_in_flight = math.ceil(len(requests) / batches)
+        in_flight = min(engine.max_rows_in_flight, engine.batch_size) * seconds_at_risk
         writer.flush_seconds = MAX_LOST_SECONDS - min(in_flight, IN_FLIGHT_SECONDS)
         start = last = time.monotonic()
         for row in run():
@@ -80,7 +98,9 @@ class GenerateWorker(ModelWorker):
             new = generator.generate_outputs([r for r in requests if r.output is None], groups)
             return itertools.chain(new, reader.read_states([r for r in requests if r.output is not None], groups))
 
-        for row in self.timed(requests, writer, run):
+        credits = self._save_slow_prefills(requests, writer)
+        for row in self.timed(requests, writer, run, prefills_are_saved=credits is not None):
+            writer.credit(-credits.pop(row["id"], 0) if credits else 0)
             if "error" in row:
                 writer.add({"generations": row | {"key": row["id"]}})
                 continue
@@ -91,6 +111,44 @@ class GenerateWorker(ModelWorker):
                 [label] = self.labelling.label([truths[at]], [row["text"]])
                 rows["labels"] = label | {"key": label_key(key, todo.examples["truth_key"][at]).as_py()}
             writer.add(rows)
+
+    def after_storing(self, keys: list[str]) -> None:
+        if self._may_save_prefills:
+            left = self.spec.generations.scratch.files()
+            for file in (file for file in map(self._prefill_file, keys) if file.name in left):
+                file.delete()
+
+    @property
+    def _may_save_prefills(self) -> bool:
+        """Whether writing a KV cache costs far less than computing it, as it does for a CPU with a local store."""
+        return not (self._pool.gpus or self.spec.store.root.on_s3) and self.spec.model_info.batchable
+
+    def _prefill_file(self, key: str) -> Location:
+        """Return the file for an example's prefix, which holds its part of this worker's taps."""
+        return self.spec.generations.scratch / f"{content_key([key, *(taps.name for taps in self.taps.values())])}.pt"
+
+    def _save_slow_prefills(self, requests: Sequence[Request], writer: SegmentWriter) -> dict[str, float] | None:
+        """Have the engine save each prefill, if the work that a kill may lose would not fill an efficient batch.
+
+        Returns:
+            None if prefills are not saved. Otherwise, the share of each unfinished row that the progress bar has
+            counted, by id. It fills as the engine runs.
+        """
+        from halu.inference.saved_prefixes import SavedPrefixes
+
+        engine, seconds = self.spec.engine, self.estimated_seconds(requests)
+        share, credits = 1 - self.spec.decoding_seconds(self._pool) / seconds, dict[str, float]()
+        slow = seconds * self._slowness * min(EFFICIENT_BATCH, engine.batch_size, len(requests)) > IN_FLIGHT_SECONDS
+        engine.saved_prefixes = None
+        if not (self._may_save_prefills and slow and share > 0.5 and any(r.output is None for r in requests)):
+            return None
+
+        def credit(id: str) -> None:
+            writer.credit(share - credits.get(id, 0))
+            credits[id] = share
+
+        engine.saved_prefixes = SavedPrefixes(self._prefill_file, credit)
+        return credits
 
 
 @dataclass

@@ -57,9 +57,13 @@ class GenerationSpec:
 
     def estimated_seconds(self, pool: Pool, characters: float = 0) -> float:
         """Estimate one worker's time for an example with this much text of its own."""
-        tokens = self.model_info.prompt_tokens + characters / CHARACTERS_PER_TOKEN + 2 * self.prompting.max_new_tokens
+        tokens = self.model_info.prompt_tokens + characters / CHARACTERS_PER_TOKEN
         flops = self.model_info.vision_flops + self.model_info.flops(tokens)
-        return flops / (GPU_FLOPS if pool.gpus else CORE_FLOPS * pool.cpus)
+        return flops / _flops_per_second(pool) + self.decoding_seconds(pool)
+
+    def decoding_seconds(self, pool: Pool) -> float:
+        """Estimate the part of `estimated_seconds` that follows the prefill."""
+        return self.model_info.flops(2 * self.prompting.max_new_tokens) / _flops_per_second(pool)
 
     @functools.cached_property
     def engine(self) -> "Engine":
@@ -67,6 +71,10 @@ class GenerationSpec:
         from halu.models.loading import load_model
 
         return Engine(load_model(self.model), self.prompting, self.batch_size)
+
+
+def _flops_per_second(pool: Pool) -> float:
+    return GPU_FLOPS if pool.gpus else CORE_FLOPS * pool.cpus
 
 
 def stored_requests(todo: ExampleIndex, with_outputs: bool) -> list[Request]:

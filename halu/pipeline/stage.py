@@ -48,6 +48,9 @@ class StageWorker(ABC):
     def compute(self, todo: ExampleIndex, roles: list[str], writer: SegmentWriter) -> None:
         """Compute these roles' rows for the examples, each under its `key`, and add them to the writer."""
 
+    def after_storing(self, keys: list[str]) -> None:  # noqa: B027
+        """Delete any partial work that was saved for these rows, which are now in the store."""
+
     def rows_per_task(self, pool: Pool) -> float:
         """Return how many rows a worker should take at a time."""
         return 256
@@ -121,6 +124,7 @@ class _Task:
         if len(left_M := np.flatnonzero(np.any(list(missing.values()), axis=0))):
             with SegmentWriter(artifacts, tag, report) as writer:
                 self.worker.compute(todo.take(left_M), [role for role in missing if missing[role].any()], writer)
+        self.worker.after_storing(keys)
 
 
 def _in_reading_order(index: ExampleIndex, keys: pa.Array, positions: np.ndarray) -> ExampleIndex:

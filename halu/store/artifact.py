@@ -16,7 +16,7 @@ from halu.store.pointers import RowPointers, read_ahead
 from halu.store.records import encode_record
 
 # pyarrow and pandas pass over names that start with an underscore, so they read the folder as one table.
-RECIPE = "_recipe.json"
+RECIPE, SCRATCH = "_recipe.json", "_scratch"
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Artifact:
     def name(self) -> str:
         """The name of its folder: its kind, then the fingerprint of its recipe."""
         return self.folder.name
+
+    @property
+    def scratch(self) -> Location:
+        """The folder for the partial work of rows that are being computed. `halu gc` deletes what a kill leaves."""
+        return self.folder / SCRATCH
 
     def create(self) -> None:
         """Write the recipe into the folder, unless it is there already."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from halu.store import format1
+from halu.store.artifact import SCRATCH
 from halu.store.files import Location
 from halu.store.index import ExampleIndex
 from halu.store.run_record import RunRecord
@@ -69,6 +70,8 @@ def unused(store: Store) -> list[Entry]:
         segments = {file: size for file, size in entry.files.items() if file.name.endswith(".parquet")}
         if spare := {file: size for file, size in segments.items() if file.name not in needed[entry.name]}:
             found.append(Entry("segments", entry.name, f"{len(spare)} of {len(segments)} segments", spare))
+        if partial := {file: size for file, size in entry.files.items() if file.parent.name == SCRATCH}:
+            found.append(Entry("scratch", entry.name, f"{len(partial)} unfinished rows", partial))
     return found
 
 

@@ -26,7 +26,7 @@ class SegmentWriter:
         self.flush_seconds = 10.0
         """The longest that a finished row waits to be stored. It may be changed at any time."""
         self._waiting: deque[tuple[float, Mapping[str, Mapping[str, Any]]]] = deque()
-        self._finished = 0
+        self._finished = 0.0
         self._closing = threading.Event()
         self._thread = ThreadPoolExecutor(1)
 
@@ -47,12 +47,16 @@ class SegmentWriter:
         self._waiting.append((time.monotonic(), rows))
         self._finished += 1
 
+    def credit(self, share: float) -> None:
+        """Count part of a row as done, because that work is saved. Take the share back before the row is added."""
+        self._finished += share
+
     def _write_until_closed(self) -> None:
         """Report progress twice a second, and flush whenever the oldest finished row has waited long enough."""
         reported, closing = 0, False
         while not closing:
             closing = self._closing.wait(REPORT_SECONDS)
-            if (finished := self._finished) > reported:
+            if (finished := int(self._finished + 1e-6)) > reported:
                 self.report(finished - reported)
                 reported = finished
             if self._waiting and (closing or time.monotonic() - self._waiting[0][0] >= self.flush_seconds):

@@ -1,13 +1,19 @@
 """What all stages share, with workers that compute nothing costly."""
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from halu.cluster import data, ray_internals
 from halu.cluster.resources import Cluster, Resources
 from halu.cluster.runtime import connect
+from halu.config.experiment import load_experiment
+from halu.inference import shared_prefixes
+from halu.inference.slots import Slots
 from halu.pipeline import stage
+from halu.pipeline.generation_spec import GenerationSpec
 from halu.pipeline.pictures import hash_pictures, pictures_artifact, store_pictures
+from halu.pipeline.plan import plan
 from halu.pipeline.run_log import RunLog
 from halu.store.index import ExampleIndex
 from halu.store.store import Store
@@ -66,6 +72,43 @@ def test_a_task_that_ray_runs_again_skips_the_rows_that_it_stored(cluster, monke
     index, keys = examples(worker, 20)
     stage.run_stage(cluster, index, keys, worker)
     assert worker.done == index.pointers["things"].values("text").to_pylist() == keys.to_pylist()
+
+
+def test_saved_prefills_survive_a_kill_and_change_no_row(checkpoint, photos, tmp_path, monkeypatch):
+    data = {"path": str(photos), "limit": 8}
+    experiment = load_experiment({"name": "slow", "model": checkpoint("llava"), "data": data, "max_new_tokens": 4})
+    prefilled, counted, prefill = [], [], shared_prefixes.prefill
+
+    def spy(model, prompts, *rest):
+        prefilled.extend(prompt.id for prompt in prompts)
+        return prefill(model, prompts, *rest)
+
+    def collect(name):
+        [collection] = plan(experiment, Cluster(Resources(gpus_per_worker=0), Store.open(tmp_path / name)))
+        collection.ingest()
+        collection.collect()
+        return {role: collection.index.read(role, each.schema.names) for role, each in collection.artifacts.items()}
+
+    monkeypatch.setattr(stage, "run_tasks", lambda _, work, tasks, *rest: [work(*t, counted.append) for t in tasks])
+    unsaved = collect("unsaved")
+    # Each prefill now seems to take 10 seconds.
+    monkeypatch.setattr(GenerationSpec, "estimated_seconds", lambda *_: 10)
+    monkeypatch.setattr(shared_prefixes, "prefill", spy)
+    counted.clear()
+    with monkeypatch.context() as kill, pytest.raises(TypeError):
+        kill.setattr(Slots, "step", None)
+        collect("saved")
+    damaged, *others = tmp_path.glob("saved/artifacts/*/_scratch/*")
+    assert len(others) == len(prefilled) - 1 == sum(counted) == 7
+    damaged.write_bytes(damaged.read_bytes()[:1000])
+    counted.clear()
+    saved = collect("saved")
+    assert len(prefilled) == 9 and sum(counted) == 8 and not list(tmp_path.glob("saved/artifacts/*/_scratch/*"))
+    for role, rows in unsaved.items():
+        for row, other in zip(rows, saved[role], strict=True):
+            for column, value in row.items():
+                close = np.asarray(value).dtype.kind == "f" and np.allclose(value, other[column], atol=2e-3)
+                assert close or np.array_equal(value, other[column]), column
 
 
 def test_rows_are_counted_while_their_task_is_still_running(cluster, tmp_path):

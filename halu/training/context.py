@@ -1,6 +1,5 @@
 """A training context holds the frozen model, its prefix cache, and the ranks that share the batches."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,7 +50,8 @@ class TrainingContext:
     """A training context is a loaded model with its prefix cache. Trials that follow each other share one."""
 
     engine: Engine
-    prefix_cache: PrefixCache
+    prefix_cache: PrefixCache | None
+    """None computes each batch whole and keeps nothing, which suits rows that are seen once."""
     strategy: DistributedStrategy = field(default_factory=DistributedStrategy)
 
     @staticmethod
@@ -65,16 +65,15 @@ class TrainingContext:
         return TrainingContext(engine, PrefixCache(engine, cache_gb * 2**30), strategy or DistributedStrategy())
 
     def cached(self, kind: str, rows: Rows, compute: Callable[[Rows], Sequence[Any]]) -> list[Any]:
-        """Return each row's value of this kind from the prefix cache. If any is missing, `compute` gives them all."""
-        return self.prefix_cache.get(kind, rows, compute, lambda missing: any(self.strategy.gather(missing)))
+        """Return each row's value of this kind, from the prefix cache or else from `compute`. See `PrefixCache.get`."""
+        if self.prefix_cache is None:
+            return list(compute(rows))
+        return self.prefix_cache.get(kind, rows, compute, self.strategy.gather)
 
-    def map_rows(
-        self, rows: Rows, function: Callable[[Rows], Tensor], data_shards: int, keep_cache: bool = True
-    ) -> Tensor:
+    def map_rows(self, rows: Rows, function: Callable[[Rows], Tensor], data_shards: int) -> Tensor:
         """Return `function`'s result for every row, in order and without gradients.
 
-        The ranks share the rows as `batches` does for this many `data_shards`, and each gets all the results. Without
-        `keep_cache`, the prefix cache is emptied after each batch.
+        The ranks share the rows as `batches` does for this many `data_shards`, and each gets all the results.
         """
         found: dict[str, Tensor] = {}
         for batch, real in batches(
@@ -82,8 +81,6 @@ class TrainingContext:
         ):
             with torch.no_grad():
                 found |= dict(zip(batch.ids[:real], function(batch).cpu(), strict=False))
-            if not keep_cache:
-                self.prefix_cache = PrefixCache(self.engine, math.inf)
         everyone = {id: value for part in self.strategy.gather(found) for id, value in part.items()}
         return torch.stack([everyone[id] for id in rows.ids])
 

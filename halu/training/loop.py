@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -103,10 +103,10 @@ class TrainingLoop:
 
     def score(self, rows: Rows) -> Tensor:
         """Return the learner's score for each of these new rows. Call it on every rank."""
-        # New rows are seen once and may reuse an id, so they get a prefix cache of their own.
-        fresh = TrainingContext.on(self.training.engine, math.inf, self.training.strategy)
-        return fresh.map_rows(
-            rows, lambda batch: self.method.risks(fresh, self.learner, batch), fresh.strategy.size, keep_cache=False
+        # New rows are seen once and may reuse an id, so they bypass the prefix cache.
+        uncached = replace(self.training, prefix_cache=None)
+        return uncached.map_rows(
+            rows, lambda batch: self.method.risks(uncached, self.learner, batch), uncached.strategy.size
         )
 
     def _run_epoch(self, train: Rows, progress: Progress) -> float:

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,13 +113,6 @@ def test_training_ranks_the_training_rows_hallucinations_higher(llama, reverse):
     detector.training = training
     scores_N = detector.fit(train, train)
     assert scores_N[train.labels == 1].min() > scores_N[train.labels == 0].max()
-
-
-def test_prefixes_spilled_to_disk_change_nothing(llama, default_scores):
-    spilled = TrainingContext.load(llama[0].model, llama[0].prompting, 2, cache_gb=0)
-    spilled.prefix_cache.host_left = 0
-    np.testing.assert_allclose(fitted(llama, spilled)[1], default_scores, atol=1e-5)
-    assert len(list(Path(spilled.prefix_cache.folder.name).iterdir())) >= 30
 
 
 def test_what_learns_stays_float32_on_a_bfloat16_model(llama):

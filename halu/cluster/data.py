@@ -68,8 +68,12 @@ def run_functions(jobs: Sequence[tuple[Callable[[], Any], Pool]]) -> Iterator[An
     if not jobs:
         return
     ray = connect()
-    call = ray.remote(max_retries=RETRIES)(lambda function: function())
-    pending = [call.options(num_cpus=pool.cpus, num_gpus=pool.gpus).remote(function) for function, pool in jobs]
+    # Ray ends a worker after a GPU task only if `ray.remote` itself is given the GPUs, not `options`. A worker that
+    # lived on would keep its CUDA context, and run its next task on that GPU whichever one it had reserved.
+    pending = [
+        ray.remote(max_retries=RETRIES, num_cpus=pool.cpus, num_gpus=pool.gpus)(lambda job: job()).remote(function)
+        for function, pool in jobs
+    ]
     with worker_errors():
         while pending:
             [done], pending = ray.wait(pending)

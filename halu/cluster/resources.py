@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import shutil
 import uuid
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from halu.store.store import Store
 # A CPU worker holds its weights, their working memory, and torch itself.
 WORKER_OVERHEAD_BYTES = 2 << 30
 USABLE_MEMORY_SHARE = 0.8
+# Ray counts Apple's and Intel's GPUs as `GPU` too, and names their type in a resource of the node.
+NOT_CUDA = re.compile(r"accelerator_type:(M\d(-\w+)?|Intel-GPU.*)")
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class NodeKind:
-    """A group of identical nodes: how many there can be, and what each one has."""
+    """A group of identical nodes: how many there can be, and what each one has. Only CUDA devices count as GPUs."""
 
     count: int
     cpus: int
@@ -74,7 +77,7 @@ class Cluster:
         """How many GPUs a worker that loads the model gets: as set, or one if there can be any."""
         if self.resources.gpus_per_worker is not None:
             return self.resources.gpus_per_worker
-        if is_attached():
+        if is_attached() and not runtime.embedded:
             return int(any(kind.gpus for kind in self.nodes))
         if not shutil.which("nvidia-smi"):
             return 0
@@ -112,7 +115,7 @@ class Cluster:
             NodeKind(
                 count,
                 int(has.get("CPU", 0)),
-                int(has.get("GPU", 0)),
+                0 if any(map(NOT_CUDA.fullmatch, has)) else int(has.get("GPU", 0)),
                 has.get("memory", 0) or math.inf,
             )
             for count, has in groups

@@ -20,11 +20,14 @@ from halu.errors import HaluError
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # `ray.train.report` waits until the last report has been collected, which by default happens every 2 seconds.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
+# Without this, Ray shows all of a node's GPUs to a worker that reserved none. Each worker reads it for itself.
+WORKER_SETTINGS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
 # A job's own settings, which the nodes of a cluster do not have. Credentials are not among them.
 FORWARDED = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION", "HF_HUB_OFFLINE")
 
@@ -60,12 +63,13 @@ def connect() -> Any:
     options: dict[str, Any] = {"logging_level": logging.ERROR}
     if embedded:
         ray_internals.keep_nodes_on_loopback()
-        worker_home = {"env_vars": {"HOME": str(Path.home())}}
+        for_workers = {"env_vars": WORKER_SETTINGS | {"HOME": str(Path.home())}}
         with _home_that_knows_no_cloud(), _core_silenced():
-            ray.init(address="local", include_dashboard=False, runtime_env=worker_home, **options)
+            ray.init(address="local", include_dashboard=False, runtime_env=for_workers, **options)
         return _with_logs_captured(ray)
     inherited = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
-    settings = {name: os.environ[name] for name in FORWARDED if name in os.environ and name not in inherited}
+    settings = WORKER_SETTINGS | {name: os.environ[name] for name in FORWARDED if name in os.environ}
+    settings = {name: value for name, value in settings.items() if name not in inherited}
     try:
         # Ray itself would retry a closed port for many minutes, and say nothing.
         if direct := re.fullmatch(r"([\w.-]+):(\d+)", os.environ["RAY_ADDRESS"]):

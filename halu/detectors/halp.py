@@ -85,13 +85,12 @@ class Halp(Detector):
 
         x_ND = train.matrix(*self.needs())
         self.weights = dict(zip(("mean", "spread"), mean_and_spread(x_ND), strict=True))
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        inputs_ND = torch.from_numpy(self._standardise(x_ND)).to(device)
-        held_ND = torch.from_numpy(self._standardise(validation.matrix(*self.needs()))).to(device)
-        targets_N, held_N = torch.from_numpy(self._targets(train)).to(device), self._targets(validation)
+        inputs_ND = torch.from_numpy(self._standardise(x_ND))
+        held_ND = torch.from_numpy(self._standardise(validation.matrix(*self.needs())))
+        targets_N, held_N = torch.from_numpy(self._targets(train)), self._targets(validation)
 
         torch.manual_seed(self.setup.seed)
-        probe = self._new_probe(x_ND.shape[1]).to(device)
+        probe = self._new_probe(x_ND.shape[1])
         with torch.no_grad():
             # Training starts from the constant predictor, so a regression need not first find the mean.
             probe[-1].weight.zero_()
@@ -109,7 +108,7 @@ class Halp(Detector):
                 loss(probe(inputs_ND[batch])[:, 0], targets_N[batch]).backward()
                 optimizer.step()
             with torch.no_grad():
-                scores_N = probe.eval()(held_ND)[:, 0].cpu().numpy()
+                scores_N = probe.eval()(held_ND)[:, 0].numpy()
             merit = auroc(held_N, scores_N) if self.target == "binary" else -np.mean((scores_N - held_N) ** 2)
             if merit > best and np.isfinite(scores_N).all():
                 best, best_scores_N, waited = merit, scores_N, 0

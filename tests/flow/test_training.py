@@ -4,6 +4,7 @@ import sys
 import threading
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -75,6 +76,17 @@ def test_two_workers_under_zero_2_match_one_process(run):
     assert_matches_one_process(run[1])
 
 
+def test_ray_train_reads_the_last_checks_metrics_and_checkpoint_from_the_store(run):
+    from ray.train import Result
+
+    [folder] = Path(run[1].folder.shared.path).glob("training/*/run-*")
+    result = Result.from_path(folder)
+    assert [path.name for path in folder.glob("checkpoint_0*")] == ["checkpoint_000002"]
+    with result.checkpoint.as_directory() as files:
+        progress = torch.load(Path(files) / "checkpoint.pt", weights_only=True)["progress"]
+    assert (result.metrics["steps"], result.metrics["validation_auroc"]) == (progress["steps"], progress["auroc"])
+
+
 def test_two_workers_under_zero_3_match_one_process_though_one_is_killed(run):
     cluster, sweep = run
     sweep = replace(sweep, folder=SweepFolder(sweep.folder.location / "zero-3"))
@@ -97,13 +109,15 @@ def test_two_workers_under_zero_3_match_one_process_though_one_is_killed(run):
     assert_matches_one_process(sweep)
 
 
-def test_an_error_on_one_rank_ends_the_others(run):
+def test_an_error_on_one_rank_ends_the_others_and_is_not_retried(run, monkeypatch):
     cluster, sweep = run
     sweep = replace(sweep, folder=SweepFolder(sweep.folder.location / "one-rank-fails"))
     settings = sweep.search.grid[0]
     # Only rank 0 writes the checkpoint, and a folder is in its way. Rank 1 goes on to the next collective.
     folder = sweep.folder.location / "training" / f"{fingerprint(settings)}-2"
-    (folder / "checkpoint.pt" / "file").write(b"")
+    (folder / "first" / "checkpoint_000001" / "checkpoint.pt" / "file").write(b"")
+    # A second attempt would find nothing in its way, and succeed.
+    monkeypatch.setattr("halu.cluster.train._new_run_name", iter(["first", "second"]).__next__)
     job = (sweep, settings, plan_training(cluster, sweep, 2), True)
     # A collective would wait for half an hour, and leaving the pool abandons its thread.
     with ThreadPool(1) as pool, pytest.raises(HaluError, match=r"checkpoint\.pt"):
@@ -155,4 +169,4 @@ def test_trials_that_do_not_fit_one_device_go_through_ray_train(checkpoint, ques
     assert (
         list(halu.results("large", tmp_path, trials=True).query("detector == 'ssp'").state) == ["capped at 2 steps"] * 2
     )
-    assert len(list(tmp_path.glob("sweeps/ssp*/training/*/checkpoint.pt"))) == 2
+    assert len(list(tmp_path.glob("sweeps/ssp*/training/*/run-*/checkpoint_*/checkpoint.pt"))) == 2

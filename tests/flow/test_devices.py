@@ -28,7 +28,8 @@ print(json.dumps([next(run_functions([(look, Pool(1, 1, gpus))])) for gpus in (0
 def test_on_a_cluster_a_task_sees_the_gpus_that_it_reserved_and_inherits_no_cuda_context():
     head = Head("--num-cpus=1", "--num-gpus=1", CUDA_VISIBLE_DEVICES="5")
     try:
-        printed = subprocess.check_output([sys.executable, "-c", PROGRAM], env=head.environment, text=True)
+        environment = head.environment | {"RAY_ADDRESS": head.address}
+        printed = subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True, timeout=600)
     finally:
         head.close()
     visible, processes = zip(*json.loads(printed.splitlines()[-1]), strict=True)

@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/python ray_jobs/full_sweep.py demo
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: install
 	$(BIN)/python -m pytest -m slow

@@ -13,6 +13,7 @@ from halu.models.info import ModelInfo, value_bytes
 from halu.pipeline.collection import Collection
 from halu.pipeline.detector_plans import prompting_for, required_features, task_for
 from halu.pipeline.ingest import Dataset, data_name
+from halu.pipeline.model_checks import check_models, named_models
 from halu.pipeline.plan import resolve_model
 from halu.store import format1
 from halu.store.store import Store
@@ -24,6 +25,7 @@ PHOTO_BYTES, TEXT_BYTES = 160_000, 500
 def stages(experiment: Experiment, store: Store) -> list[dict[str, Any]]:
     """Return a row per stage. Sizes are upper estimates: every output at full length, and nothing compressed."""
     cluster = Cluster(experiment.resources, store)
+    check_models(named_models(experiment))
     models = [resolve_model(config, cluster) for config in experiment.model]
     return [row for model in models for data in experiment.data for row in _stages(experiment, cluster, *model, data)]
 

@@ -46,6 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _explain_os_error(error: OSError) -> str:
+    """Return a message for a failure of the file system, with what to check."""
     place = f"cannot use {error.filename}" if error.filename else "reading or writing failed"
     cause = (error.strerror or str(error)).rstrip(".")
     return f"{place}: {cause}. Check the path, its permissions and the free space, then run the command again."

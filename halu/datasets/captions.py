@@ -53,12 +53,14 @@ def _coco_results(rows: Iterable[Row], annotations: Location) -> list[Example]:
 
 
 def _caption(row: Row) -> str:
+    """Return a row's caption, which it must have."""
     if (caption := row.text("caption")) is None:
         raise row.error("this row has no 'caption'. Add one, or remove the row.")
     return caption
 
 
 def _objects(row: Row) -> tuple[str, ...]:
+    """Return the objects that are in a row's picture, which it must list."""
     if (objects := row.names("objects")) is None:
         raise row.error("'objects' is empty; write [] for a picture that has none.")
     return objects

@@ -90,6 +90,7 @@ def _captions_beside(instances: Location) -> dict[Any, list[str]]:
 
 
 def _document(file: Location) -> Any:
+    """Return the JSON document in a file, or an empty mapping if the file does not hold one."""
     return json_document(file) or {}
 
 

@@ -97,6 +97,7 @@ def _murky_scene(setting: Setting, chance: random.Random) -> tuple[Image.Image, 
 
 
 def _gradient(colours: tuple[str, str], height: int) -> Image.Image:
+    """Return a strip of a scene's width that fades from the first colour at the top to the second."""
     return ImageOps.colorize(Image.linear_gradient("L").resize((SIDE, height)), *colours)
 
 

@@ -33,6 +33,7 @@ def mean_of_seeds(results: Sequence[Result]) -> list[dict[str, Any]]:
 
 
 def _key(result: Result, columns: Sequence[str]) -> tuple[Any, ...]:
+    """Return a result's values in the columns that identify it across seeds."""
     return tuple(result.row.get(column) for column in columns)
 
 

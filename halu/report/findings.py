@@ -131,6 +131,7 @@ class Findings:
         return self._folder(sweep).scores().filter(pc.field("split") == split)
 
     def _folder(self, sweep: Row) -> SweepFolder:
+        """Return the folder in the store of a sweep that the run's record lists."""
         return SweepFolder(self.store.sweeps / sweep["folder"])
 
     def _tested_here(self, table: str) -> Table:
@@ -148,6 +149,7 @@ class Findings:
         return [row for row in self._tested_here(table) if row["trained_on"] == row["data"]]
 
     def _at_largest_budget(self, rows: Table) -> Table:
+        """Return the rows of the largest label budget."""
         return [row for row in rows if row["train_labels"] in list(self.by_budget)[-1:]]
 
 

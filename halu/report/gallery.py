@@ -112,6 +112,7 @@ def _fill_cards(findings: Findings, cards: list[Row]) -> None:
 
 
 def _thumbnail(content: bytes) -> bytes:
+    """Return a small JPEG of a picture, for the page to embed."""
     picture, file = decode_image(content), io.BytesIO()
     picture.thumbnail(THUMBNAIL)
     picture.save(file, "JPEG", quality=75)

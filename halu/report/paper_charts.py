@@ -59,6 +59,7 @@ def _constant_series(rows: Table, metric: str) -> dict[str, Row]:
 
 
 def _series_style(index: int) -> dict[str, Any]:
+    """Return the colour and marker of a chart's series with this number."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 

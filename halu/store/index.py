@@ -104,4 +104,5 @@ class ExampleIndex:
 
     @functools.cached_property
     def _position_of(self) -> dict[str, int]:
+        """Each example's position in the index, by id."""
         return {id: position for position, id in enumerate(self.examples["id"].to_pylist())}

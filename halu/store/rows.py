@@ -72,6 +72,7 @@ class StoredColumns:
         return by_id, sum(getattr(value, "nbytes", 0) for value in by_id.values())
 
     def _role_of(self, column: str) -> str:
+        """Return the role of the artifact that holds a column. Raises HaluError if none does."""
         if (role := self.index.role_of(column)) is None:
             raise HaluError(f"The column {column} was not collected. Add it to the detector's `needs`.")
         return role

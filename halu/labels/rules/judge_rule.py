@@ -55,6 +55,7 @@ class JudgeRule(LabelRule):
 
     @functools.cached_property
     def _judge(self) -> EndpointJudge | LocalJudge:
+        """The judge: the endpoint if one is set, or else the local model, loaded on first use."""
         return self._endpoint or LocalJudge(self.local_model or "")
 
 

@@ -1,6 +1,5 @@
 """This module turns requests into rows of text and taps, in batches that fit the device."""
 
-import functools
 import gc
 import itertools
 import math
@@ -69,8 +68,10 @@ class Engine:
         """Decode greedily, and yield each row as it finishes, with the tap groups from the same pass."""
 
         def work(prompts: Iterable[Prompt]) -> Iterator[Row]:
-            prefill, saved = functools.partial(self.prefill, groups=groups), self.saved_prefixes
-            prefixes = saved.read_or_prefill(prompts, prefill) if saved else prefill(prompts)
+            if self.saved_prefixes:
+                prefixes = self.saved_prefixes.read_or_prefill(prompts, lambda unsaved: self.prefill(unsaved, groups))
+            else:
+                prefixes = self.prefill(prompts, groups)
             return self.continue_from(prefixes, groups, requests)
 
         return self.stream(requests, work)

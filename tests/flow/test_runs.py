@@ -238,7 +238,9 @@ def test_pope_gets_through_collect(checkpoint, cli, tmp_path):
     data = f"{os.environ['HALU_TEST_DATA']}/coco/pope/coco_pope_random.json"
     file = as_file({"model": checkpoint("llava"), "task": "vqa", "data": data, "max_new_tokens": 3}, tmp_path)
     [summary] = json.loads(cli("collect", file, "resources.max_workers=1", "--store", tmp_path, "--format", "json"))
-    assert (summary["examples"], summary["bad"], summary["labelled"] + summary["empty"]) == (120, 0, 120)
+    # A random model's words are mostly neither yes nor no, and those get no label.
+    assert (summary["examples"], summary["bad"]) == (120, 0) and summary["labelled"] > 0
+    assert summary["labelled"] + summary["empty"] + summary["unlabelled"] == 120
 
 
 def test_chair_alone_loads_neither_torch_nor_ray(tmp_path):

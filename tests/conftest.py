@@ -11,6 +11,8 @@ import pytest
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # The tests run more processes than a small machine has cores, where threads that spin would starve them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Each Ray would otherwise list its log files ten times a second.
+os.environ.setdefault("RAY_LOG_MONITOR_MANY_FILES_THRESHOLD", "0")
 for name in ("RAY_ADDRESS", "HALU_STORE", "HALU_EXPERIMENT", "HALU_SET", "HALU_TOKEN", "HALU_TRAIN_RESOURCE"):
     os.environ.pop(name, None)
 

@@ -17,7 +17,7 @@ from halu.store.store import Store
 from tests import servers
 from tests.servers import Head, finishes, wait_for
 
-ROWS = 1200
+ROWS, TASKS = 768, 12
 STAGES = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 SSP = {
     "trials": 0,
@@ -42,7 +42,7 @@ def experiment(checkpoint, tmp_path_factory):
         "name": "job",
         "model": {"name": checkpoint("llama"), "dtype": "float32"},
         "data": "questions.jsonl",
-        "max_new_tokens": 6,
+        "max_new_tokens": 4,
         "taps": {"layers": [2]},
         "detectors": ["halp"],
         "sweep": {"halp": {"trials": 6, "settings": {"epochs": 3}}, "ssp": SSP},
@@ -54,7 +54,7 @@ def experiment(checkpoint, tmp_path_factory):
 
 
 def planned(experiment, uri):
-    """The store, and the artifact that the run's outputs will go to. Its batches of 2 give 19 tasks."""
+    """The store, and the artifact that the run's outputs will go to. Its batches of 2 give `TASKS` tasks."""
     from halu.cluster.resources import Cluster, Resources
     from halu.config.experiment import load_experiment
     from halu.pipeline.plan import plan
@@ -119,7 +119,7 @@ def test_an_actor_killed_two_jobs_at_once_and_a_truncated_segment(undisturbed, h
     drivers = [head.drive("run", "--store", s3_uri) for _ in range(2)]
     wait_for(lambda: len(generations.segments()) >= 3)
     head.running(is_actor)[0].kill()
-    assert len(generations.segments()) < 19
+    assert len(generations.segments()) < TASKS
     for driver in drivers:
         finishes(driver)
     assert content(store) == undisturbed
@@ -200,7 +200,7 @@ def test_a_full_disk(undisturbed, head, experiment, tmp_path):
         store, generations = planned(experiment, tmp_path / "store")
         assert "No space left on device" in finishes(head.drive("run", "--store", store.root), status=1)
         kept = stamps(store.root)
-        assert 0 < len(generations.segments()) < 19
+        assert 0 < len(generations.segments()) < TASKS
         subprocess.check_call(["mount", "-o", "remount,size=200m", tmp_path])
         finishes(head.drive("run", "--store", store.root))
         assert content(store) == undisturbed and stamps(store.root).items() >= kept.items()

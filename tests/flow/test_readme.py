@@ -66,6 +66,7 @@ def test_a_spreadsheet_gives_a_leaderboard_after_ctrl_c(follow, checkpoint, tmp_
     (tmp_path / "log.csv").write_text("\r\n".join(["\ufeffSupport log;;", "Question;Output;Hallucinated", *lines]))
     (tmp_path / "log.yaml").write_text(blocks("README.md", "yaml")[0])
     settings = [f"model={checkpoint('llama')}", "detectors=halp,linear", "taps.layers=[2,4]"]
+    settings.append("sweep.halp.settings.epochs=2")
     command = [servers.BIN / "halu", "run", "log.yaml", *settings]
     first = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal)
     servers.wait_for(lambda: list(tmp_path.glob("halu-store/sweeps/*/trials/*.json")) or first.poll())

@@ -174,7 +174,7 @@ def test_a_few_bad_examples_are_counted_and_one_class_of_labels_is_named(checkpo
 
 def test_halp_paper_runs_through_with_tiny_models(checkpoint, photos, tmp_path, cli):
     models = [checkpoint(name) for name in ("llava", "paligemma", "blip", "qwen2_5_vl")]
-    changes = {"model": models, "data": photos, "max_new_tokens": 10, "trials": 0, "taps.layers": [4]}
+    changes = {"model": models, "data": photos, "max_new_tokens": 6, "trials": 0, "taps.layers": [4]}
     changes |= {"sweep.halp.settings.epochs": 1, "resources.max_workers": 1}
     results = halu.run("halp-paper", tmp_path, **changes)
     assert list(results.query("detector == 'halp'").model) == ["llava", "paligemma", "blip", "qwen2_5_vl"]

@@ -19,7 +19,7 @@ from halu.store.writer import SegmentWriter
 
 MAX_BATCHES_PER_TASK = 32
 # A smaller decoding batch spends most of each step reading the weights.
-EFFICIENT_BATCH = 32
+EFFICIENT_BATCH = 16
 
 
 @dataclass

@@ -103,19 +103,20 @@ def main():
     [collection] = plan(experiment, Cluster(experiment.resources, Store.open(options.store, write=True)))
     collection.ingest()
     collection.collect()
-    rows, random, table = in_memory(collection), np.random.default_rng(options.seed), []
+    rows = in_memory(collection)
     choices = {
         "all": lambda finalist: True,
         "before": lambda finalist: finalist.when == "before",
         "all but fusion": lambda finalist: finalist.detector != "fusion",
     }
     for size in options.sizes:
+        random = np.random.default_rng([options.seed, size])
         draws = (subsample(rows, size, experiment.split, random) for _ in range(options.subsamples))
         subsamples = [
             [finalist_of(detector_plan, *draw) for detector_plan in collection.detector_plans] for draw in draws
         ]
-        table += [{"rows": size} | summarise(subsamples, *choice) for choice in choices.items()]
-    print(render(table, "markdown").decode())
+        table = [{"rows": size} | summarise(subsamples, *choice) for choice in choices.items()]
+        print(render(table, "markdown").decode(), flush=True)
 
 
 if __name__ == "__main__":

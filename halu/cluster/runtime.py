@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from halu.cluster import ray_internals
-from halu.cluster.logs import capture_logger, log_worker_output
+from halu.cluster.logs import capture_logger, captured_stdout, log_worker_output
 from halu.errors import HaluError
 
 QUIET = {
@@ -60,13 +60,12 @@ def connect() -> Any:
     if ray.is_initialized():
         return ray
     warnings.filterwarnings("ignore", module=r"ray\.")
-    options: dict[str, Any] = {"logging_level": logging.ERROR}
     if embedded:
         ray_internals.keep_nodes_on_loopback()
         for_workers = {"env_vars": WORKER_SETTINGS | {"HOME": str(Path.home())}}
-        with _home_that_knows_no_cloud(), _core_silenced():
-            ray.init(address="local", include_dashboard=False, runtime_env=for_workers, **options)
-        return _with_logs_captured(ray)
+        with _home_that_knows_no_cloud():
+            _init_quietly(ray, address="local", include_dashboard=False, runtime_env=for_workers)
+        return ray
     inherited = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
     settings = WORKER_SETTINGS | {name: os.environ[name] for name in FORWARDED if name in os.environ}
     settings = {name: value for name, value in settings.items() if name not in inherited}
@@ -74,18 +73,19 @@ def connect() -> Any:
         # Ray itself would retry a closed port for many minutes, and say nothing.
         if direct := re.fullmatch(r"([\w.-]+):(\d+)", os.environ["RAY_ADDRESS"]):
             socket.create_connection((direct[1], int(direct[2])), timeout=30).close()
-        with _core_silenced():
-            ray.init(runtime_env={"env_vars": settings}, **options)
+        _init_quietly(ray, runtime_env={"env_vars": settings})
     except OSError as error:
         raise HaluError(f"Cannot reach Ray at {os.environ['RAY_ADDRESS']}: {error}. Check RAY_ADDRESS.") from error
-    return _with_logs_captured(ray)
-
-
-def _with_logs_captured(ray: Any) -> Any:
-    """Send Ray's and its workers' logs to `WORKER_LOG`, and return the module."""
-    capture_logger("ray")
-    ray_internals.redirect_worker_output(log_worker_output)
     return ray
+
+
+def _init_quietly(ray: Any, **options: Any) -> None:
+    """Call `ray.init`, and send Ray's and its workers' logs to `WORKER_LOG`."""
+    # Until the redirection is in place, Ray prints a worker's lines to standard output, which is for data.
+    with _core_silenced(), captured_stdout():
+        ray.init(logging_level=logging.ERROR, **options)
+        capture_logger("ray")
+        ray_internals.redirect_worker_output(log_worker_output)
 
 
 @contextmanager

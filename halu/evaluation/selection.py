@@ -17,8 +17,8 @@ from scipy.special import ndtri, stdtrit
 from halu.evaluation.metrics import Bootstrap, auroc, groups_per_class
 from halu.store.sweeps import SweepFolder
 
-PREFERRED = ("fusion", "objects", "linear", "least_probability")
-"""The detectors that are kept by default, best first."""
+PREFERRED = ("objects", "fusion", "linear", "least_probability")
+"""The detectors that are kept by default, best first. `objects` runs only on captions, where it needs fewer labels."""
 TRIVIAL = ("perplexity", "length", "constant")
 """These are kept by default only when there is nothing else."""
 ERROR_RATE = 0.025

@@ -50,6 +50,12 @@ def test_noise_seldom_beats_chance():
     assert sum(recommend(field(random, 120, 0, 0, 0)).beats_chance for _ in range(60)) <= 5
 
 
+def test_objects_is_the_default_where_it_ran():
+    random = np.random.default_rng(0)
+    finalists = [*field(random, 56, fusion=1.5, halp=0, perplexity=0), finalist(random, "objects", 1.5, 56)]
+    assert recommend(finalists).finalist.detector == "objects"
+
+
 def test_without_fusion_a_sound_detector_is_preferred_to_a_useless_default():
     random = np.random.default_rng(0)
     finalists = [finalist(random, "linear", 0, 90), finalist(random, "mine", 1.3, 90)]

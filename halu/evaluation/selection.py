@@ -17,7 +17,7 @@ from scipy.special import ndtri, stdtrit
 from halu.evaluation.metrics import Bootstrap, auroc, groups_per_class
 from halu.store.sweeps import SweepFolder
 
-PREFERRED = ("objects", "fusion", "linear", "least_probability")
+PREFERRED = ("objects", "fusion", "least_probability", "linear")
 """The detectors that are kept by default, best first. `objects` runs only on captions, where it needs fewer labels."""
 TRIVIAL = ("perplexity", "length", "constant")
 """These are kept by default only when there is nothing else."""

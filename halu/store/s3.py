@@ -1,5 +1,6 @@
 """This module holds what the store does on S3: reads, conditional writes, deletion, and a check of access."""
 
+import time
 import uuid
 from typing import Any
 
@@ -7,6 +8,8 @@ import pyarrow as pa
 import pyarrow.fs
 
 from halu.store.s3_connection import connected
+
+LONGEST_OUTAGE_SECONDS, RETRY_SECONDS = 300, 2
 
 
 def filesystem(path: str) -> pyarrow.fs.S3FileSystem:
@@ -17,19 +20,27 @@ def filesystem(path: str) -> pyarrow.fs.S3FileSystem:
 
 def put(path: str, content: bytes, replace: bool) -> bool:
     """Write an object, and return whether it was written. Unless `replace` is set, an existing object is kept."""
+    from botocore import exceptions
+
     bucket, _, key = path.partition("/")
+    deadline = time.monotonic() + LONGEST_OUTAGE_SECONDS
     with connected("write", path) as connection:
         client = connection.client()
-        try:
-            client.put_object(Bucket=bucket, Key=key, Body=content, **({} if replace else {"IfNoneMatch": "*"}))
-        except client.exceptions.ClientError as error:
-            code = error.response["Error"]["Code"]
-            if code == "ConditionalRequestConflict":
-                return put(path, content, replace)
-            if code == "PreconditionFailed":
-                return False
-            raise
-    return True
+        # A client's threads share one quota of retries, which parallel writes use up within seconds of an outage.
+        while True:
+            try:
+                client.put_object(Bucket=bucket, Key=key, Body=content, **({} if replace else {"IfNoneMatch": "*"}))
+                return True
+            except exceptions.ClientError as error:
+                code, status = error.response["Error"]["Code"], error.response["ResponseMetadata"]["HTTPStatusCode"]
+                if code == "PreconditionFailed":
+                    return False
+                if (status < 500 and code != "ConditionalRequestConflict") or time.monotonic() > deadline:
+                    raise
+            except (exceptions.ConnectionError, exceptions.HTTPClientError):
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(RETRY_SECONDS)
 
 
 def delete(path: str) -> None:

@@ -130,3 +130,17 @@ def test_a_profile_that_does_not_work_is_named_as_the_cause(aws, monkeypatch, pr
     monkeypatch.setenv("AWS_PROFILE", profile)
     with pytest.raises(HaluError, match=cause):
         Store.open("s3://far/store")
+
+
+def test_a_write_outlasts_more_failures_than_the_clients_quota_of_retries(aws, monkeypatch):
+    failures, answer = iter(range(60)), Aws.__call__
+
+    def fail_at_first(self, method, *request):
+        if method == "PUT" and next(failures, None) is not None:
+            return 500, {}, b"<Error><Code>InternalError</Code></Error>"
+        return answer(self, method, *request)
+
+    monkeypatch.setattr(Aws, "__call__", fail_at_first)
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    locate("s3://far/store/b").write(b"second")
+    assert aws.objects["/far/store/b"] == b"second"

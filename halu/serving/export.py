@@ -28,9 +28,10 @@ def export(store: Store, run: RunRecord, out: Location, promise: Promise | None,
     best = recommend([finalist for finalist, _ in finalists])
     finalist, folder = next(pair for pair in finalists if pair[0] is best.finalist)
     if not best.beats_chance and "detector" not in wanted:
+        narrowed = "".join(f" with {key}={value}" for key, value in wanted.items())
         raise HaluError(
-            f'No detector of the run "{run.name}" has beaten chance on its training and validation rows, so none '
-            f"is recommended. Run it on more labelled examples, or export one anyway with --detector "
+            f'No detector of the run "{run.name}"{narrowed} has beaten chance on its training and validation rows, '
+            f"so none is recommended. Run it on more labelled examples, or export one anyway with --detector "
             f"{finalist.detector}."
         )
     card = read_card(folder.detector) or {}

@@ -44,7 +44,8 @@ def test_workers_are_told_to_hide_the_gpus_that_they_did_not_reserve(monkeypatch
     monkeypatch.setitem(sys.modules, "ray", ray)
     monkeypatch.setattr("os.environ", {"RAY_ADDRESS": address})
     monkeypatch.setattr(runtime, "embedded", False)
-    monkeypatch.setattr(runtime, "_with_logs_captured", lambda ray: ray)
+    monkeypatch.setattr(runtime, "capture_logger", lambda name: None)
+    monkeypatch.setattr(runtime.ray_internals, "redirect_worker_output", lambda handler: None)
     monkeypatch.setattr(runtime.ray_internals, "keep_nodes_on_loopback", lambda: None)
     runtime.connect()
     assert started["runtime_env"]["env_vars"]["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] == "1"

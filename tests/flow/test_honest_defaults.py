@@ -73,8 +73,13 @@ def test_the_table_the_report_and_the_export_agree(caption_run, tmp_path):
     assert f"<strong>{row.detector}</strong> ({row.when} generating) was surest" in page
     assert f"{exported['test_caught']} hallucinated outputs were flagged" in page
     assert f"{exported['test_false_alarms']} faithful outputs were flagged" in page
-    for winner in results[results.winner & (results.auroc_low > 0.6)].itertuples():
-        assert halu.export("captions", tmp_path, store, when=winner.when)["detector"] == winner.detector
+    for winner in results[results.winner].itertuples():
+        # A side's winner that has not beaten chance is refused, and the message then names it.
+        try:
+            assert halu.export("captions", tmp_path, store, when=winner.when)["detector"] == winner.detector
+        except HaluError as refusal:
+            assert not winner.recommended and f"with when={winner.when} has beaten chance" in str(refusal)
+            assert str(refusal).endswith(f"--detector {winner.detector}.")
 
 
 def test_no_detector_learns_from_the_validation_labels(checkpoint):

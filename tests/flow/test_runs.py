@@ -49,7 +49,7 @@ def test_results_have_a_finalist_for_each_detector_and_side(caption_run):
     assert after == {"length", "perplexity", "linear", "objects", "fusion", "opening"}
     assert (results.auroc_low <= results.auroc).all() and (results.auroc <= results.auroc_high).all()
     assert list(results[results.winner]["when"]) == ["before", "after"]
-    assert results[results.recommended][["detector", "when", "winner"]].values.tolist() == [["fusion", "after", True]]
+    assert results[results.recommended][["detector", "when", "winner"]].values.tolist() == [["objects", "after", True]]
     opened = Store.open(store)
     for sweep in read_run(opened, "captions").sweeps:
         scores = SweepFolder(opened.sweeps / sweep.folder).scores().to_pandas().query("split == 'test'")

@@ -128,6 +128,7 @@ def test_a_rule_that_reads_ids_labels_copies_of_an_example_apart(caption_run, ph
     (tmp_path / "copies.jsonl").write_text("\n".join(map(json.dumps, copies)))
     (tmp_path / "mine.py").write_text("def by_id(example, output): return example.id.endswith('a')")
     changes = {"name": "ids", "data": str(tmp_path / "copies.jsonl"), "labels": {"rule": f"{tmp_path}/mine.py:by_id"}}
+    changes |= {"detectors": ["length"], "sweep": {}}
     (tmp_path / "ids.yaml").write_text(json.dumps(experiment | changes))
     assert main(["collect", str(tmp_path / "ids.yaml"), "--store", str(store)]) == 0
     table = halu.table("ids", store)
